@@ -1,0 +1,53 @@
+//! Finding tables, and swapping an Iceberg table's metadata atomically.
+
+use std::sync::Arc;
+
+use iceberg::spec::TableMetadata;
+use iceberg::{TableCreation, TableUpdate};
+
+use crate::error::Result;
+use crate::store::Location;
+
+/// What a name in a catalog stands for.
+#[derive(Clone)]
+pub enum Entry {
+    Namespace,
+    Iceberg(Arc<dyn Pointer>),
+    Hudi(Location),
+    Delta(Location),
+}
+
+/// A tree of namespaces and tables. A path is a list of names from its root.
+pub trait Catalog: Send + Sync {
+    /// The names of the namespaces and tables in a namespace. It opens none of them.
+    fn list(&self, namespace: &[String]) -> Result<Vec<String>>;
+
+    /// Tells what a path is, without reading a table's metadata where that can be avoided.
+    fn find(&self, path: &[String]) -> Result<Option<Entry>>;
+
+    /// Creates an Iceberg table, or fails with `AlreadyExists`.
+    fn create(&self, path: &[String], table: TableCreation) -> Result<Arc<dyn Pointer>>;
+}
+
+/// One of an Iceberg table's metadata files.
+#[derive(Clone)]
+pub struct Version {
+    pub location: Location,
+    pub metadata: Arc<TableMetadata>,
+}
+
+/// The place that says which metadata file of an Iceberg table is current.
+pub trait Pointer: Send + Sync {
+    /// Where the table's files really are: for a copied table, not where its metadata says.
+    fn root(&self, version: &Version) -> Result<Location>;
+
+    /// The current version: a clone of `known`, unread, if that is still it.
+    fn load(&self, known: Option<&Version>) -> Result<Version>;
+
+    /// Applies `updates` if `base` is still current. `Conflict` means that nothing changed, and
+    /// `OutcomeUnknown` that only a later [`Pointer::load`] can tell.
+    fn swap(&self, base: &Version, updates: Vec<TableUpdate>) -> Result<Version>;
+
+    /// Why a swap would not be safe here, and what to do about it.
+    fn read_only(&self, version: &Version) -> Option<String>;
+}

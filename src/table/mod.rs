@@ -1,0 +1,132 @@
+//! What every format reduces to: a table has snapshots, and a snapshot is a set of slices.
+//!
+//! Format code only produces slices. Iceberg's schema type, with its field ids, describes the
+//! columns of all three formats.
+
+mod partition;
+mod slice;
+mod snapshot;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ::iceberg::spec::SchemaRef;
+use serde::Serialize;
+
+pub use partition::{Level, level_value, parse_level};
+pub use slice::{Base, Contents, DeadRows, Derived, Slice};
+pub use snapshot::{Counts, Snapshot, Source};
+
+use crate::error::{Result, err};
+use crate::store::Location;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Format {
+    Iceberg,
+    Hudi,
+    Delta,
+}
+
+/// The facts that `table.json` shows.
+#[derive(Clone, Debug)]
+pub struct Description {
+    pub format: Format,
+    /// Iceberg's format version, Hudi's table version, or Delta's reader version.
+    pub format_version: u32,
+    pub location: Location,
+    /// The newest schema.
+    pub schema: SchemaRef,
+    /// The key's column names; empty for a table that only appends.
+    pub key: Vec<String>,
+    pub ordering: Option<String>,
+    /// Each field as `--partition-by` spells it: `dt`, `day(ts)`, `bucket(16,id)`.
+    pub partitioning: Vec<String>,
+    pub properties: BTreeMap<String, String>,
+    /// Why the table cannot be written, and what to do about it.
+    pub read_only: Option<String>,
+}
+
+impl Description {
+    /// How long a superseded path keeps opening.
+    pub fn grace(&self) -> Result<Duration> {
+        self.properties.get("tarnfs.grace").map_or(Ok(Duration::from_hours(1)), |text| {
+            humantime::parse_duration(text)
+                .map_err(|cause| err!(Invalid, "tarnfs.grace is {text:?}, not a time like 1h: {cause}"))
+        })
+    }
+
+    /// The zone of every time that is given without an offset.
+    pub fn time_zone(&self) -> Result<chrono_tz::Tz> {
+        self.properties.get("tarnfs.time-zone").map_or(Ok(chrono_tz::UTC), |text| {
+            text.parse()
+                .map_err(|_| err!(Invalid, "tarnfs.time-zone is {text:?}, not a zone like Europe/Oslo"))
+        })
+    }
+}
+
+/// Which rows of a table to read.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Selection {
+    /// The current snapshot, if there is one, under the newest schema.
+    Current,
+    /// The snapshot with this id, under its own schema.
+    Snapshot(String),
+    /// Hudi only: the newest base files without their logs.
+    ReadOptimized,
+}
+
+/// What a view's name tells of where it came from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Origin {
+    /// The slice's [`Slice::changed_by`].
+    pub changed_by: u64,
+    pub schema_id: i32,
+}
+
+pub type FormerContents<'a> = Box<dyn Iterator<Item = Result<Arc<Contents>>> + 'a>;
+
+/// One version of a table's metadata. It never changes; [`Table::newer`] gives the next.
+pub trait Table: Send + Sync {
+    fn description(&self) -> &Description;
+
+    /// Every snapshot that can be read whole, oldest first, with strictly rising times.
+    fn snapshots(&self) -> &[Snapshot];
+
+    fn current(&self) -> Option<&Snapshot> {
+        self.snapshots().last()
+    }
+
+    /// Each branch and tag, with its snapshot's id.
+    fn refs(&self) -> Vec<(String, String)> {
+        self.current().map(|snapshot| ("main".to_owned(), snapshot.id.clone())).into_iter().collect()
+    }
+
+    /// The snapshot that was current at a time, unless that is before retained history.
+    fn as_of(&self, time_ms: i64) -> Option<&Snapshot> {
+        self.snapshots().iter().rfind(|snapshot| snapshot.time_ms <= time_ms)
+    }
+
+    /// Lists slices from metadata alone. Repeated calls are cheap.
+    fn contents(&self, selection: &Selection) -> Result<Arc<Contents>>;
+
+    /// What `current/` has shown since a time, likeliest first, to find a superseded path in.
+    /// With an origin a view is sought, and without one a partition directory.
+    fn former(&self, since_ms: i64, _origin: Option<Origin>) -> FormerContents<'_> {
+        let pairs = self.snapshots().windows(2).rev();
+        let recent = pairs.take_while(move |pair| pair[1].time_ms >= since_ms);
+        Box::new(recent.map(|pair| self.contents(&Selection::Snapshot(pair[0].id.clone()))))
+    }
+
+    /// Asks the store whether anything was committed since this version was read.
+    fn newer(&self) -> Result<Option<Arc<dyn Table>>>;
+
+    /// Finds a snapshot by its directory's name, its id, or a ref's name.
+    fn find(&self, name: &str) -> Option<&Snapshot> {
+        let by_id = |id: &str| self.snapshots().iter().rfind(|snapshot| snapshot.id == id);
+        let by_directory = || by_id(name.split_once("Z-")?.1).filter(|found| found.name() == name);
+        let by_ref = || by_id(&self.refs().into_iter().find(|(named, _)| named == name)?.1);
+        by_id(name).or_else(by_directory).or_else(by_ref)
+    }
+}

@@ -1,0 +1,113 @@
+//! A slice: one Parquet file, less its dead rows, under a snapshot's schema.
+
+use std::fs::File;
+use std::sync::Arc;
+
+use iceberg::spec::{Literal, Schema, SchemaRef};
+use roaring::RoaringTreemap;
+
+use super::Level;
+use crate::env::Env;
+use crate::error::Result;
+use crate::store::Location;
+use crate::stored::{Mapping, StoredFile};
+
+/// The rows of one snapshot.
+pub struct Contents {
+    /// Every column, those that levels give included.
+    pub schema: SchemaRef,
+    pub levels: Vec<Level>,
+    pub slices: Vec<Arc<Slice>>,
+}
+
+impl Contents {
+    /// The columns inside a view under partition directories: all but those its path gives.
+    pub fn view_schema(&self) -> Result<SchemaRef> {
+        let in_path = |id| self.levels.iter().any(|level| level.column == Some(id));
+        let fields = self.schema.as_struct().fields().iter().filter(|field| !in_path(field.id));
+        let builder = Schema::builder().with_schema_id(self.schema.schema_id());
+        Ok(Arc::new(builder.with_fields(fields.cloned()).build()?))
+    }
+}
+
+pub struct Slice {
+    pub base: Base,
+    /// Rows in the base file, dead ones included, where metadata says.
+    pub rows: Option<u64>,
+    /// `None` promises that no row is dead.
+    pub dead: Option<Arc<dyn DeadRows>>,
+    /// The unescaped value of each of [`Contents::levels`].
+    pub partition: Vec<Option<String>>,
+    /// Top-level columns, by field id, that have one value whatever the file holds.
+    pub constants: Vec<(i32, Option<Literal>)>,
+    pub mapping: Mapping,
+    /// The commit that last changed its rows, in the format's own order; 0 where unknown.
+    pub changed_by: u64,
+}
+
+/// The Parquet file that holds a slice's rows.
+#[derive(Clone)]
+pub enum Base {
+    /// `size` is what metadata records, which may be wrong.
+    Stored { location: Location, size: u64 },
+    /// Built on first use, such as the winning rows of a Hudi log.
+    Derived(Arc<dyn Derived>),
+}
+
+pub trait Derived: Send + Sync {
+    /// Differs whenever the bytes do, and is the same on every mount.
+    fn id(&self) -> String;
+    fn modified_ms(&self) -> i64;
+    /// Writes the Parquet file, the same bytes each time.
+    fn write(&self, out: &mut File) -> Result<()>;
+}
+
+/// A slice's dead rows, read only when someone needs them.
+pub trait DeadRows: Send + Sync {
+    /// With the base's id, fixes the positions. The same on every mount, and unchanged by a
+    /// commit that does not touch the slice.
+    fn id(&self) -> String;
+    /// How many, where metadata gives it exactly.
+    fn count(&self) -> Option<u64>;
+    /// Reads the positions. [`Slice::dead_rows`] remembers them.
+    fn read(&self) -> Result<RoaringTreemap>;
+}
+
+impl Base {
+    /// Names the file's bytes.
+    pub fn id(&self) -> String {
+        match self {
+            Self::Stored { location, .. } => location.to_string(),
+            Self::Derived(derived) => derived.id(),
+        }
+    }
+}
+
+impl Slice {
+    /// Equal for two slices exactly when they keep the same rows of the same file.
+    pub fn id(&self) -> String {
+        let dead = self.dead.as_ref().map(|dead| dead.id()).unwrap_or_default();
+        format!("{}\0{dead}", self.base.id())
+    }
+
+    /// Reads the base file's footer.
+    pub fn open(&self, env: &Arc<Env>) -> Result<StoredFile> {
+        match &self.base {
+            Base::Stored { location, size } => StoredFile::open(env, location, *size),
+            Base::Derived(derived) => {
+                let key = format!("derived\0{}", derived.id());
+                let file = env.cache.file(&key, |out| derived.write(out))?;
+                StoredFile::cached(env, &key, file, derived.modified_ms())
+            }
+        }
+    }
+
+    pub fn dead_rows(&self, env: &Env) -> Result<Arc<RoaringTreemap>> {
+        let Some(dead) = &self.dead else { return Ok(Arc::default()) };
+        env.memory.memo(&format!("dead\0{}", self.id()), || {
+            let positions = dead.read()?;
+            let weight = positions.serialized_size();
+            Ok((positions, weight))
+        })
+    }
+}
