@@ -1,1 +1,15 @@
-fn main(){}
+//! tarnfs mounts lakehouse tables as ordinary files. `docs/architecture.md` is the map.
+
+mod cache;
+mod catalog;
+mod clock;
+mod env;
+mod error;
+mod memory;
+mod metrics;
+mod scan;
+mod store;
+mod stored;
+mod table;
+
+fn main() {}

@@ -52,16 +52,18 @@ impl Description {
     /// How long a superseded path keeps opening.
     pub fn grace(&self) -> Result<Duration> {
         self.properties.get("tarnfs.grace").map_or(Ok(Duration::from_hours(1)), |text| {
-            humantime::parse_duration(text)
-                .map_err(|cause| err!(Invalid, "tarnfs.grace is {text:?}, not a time like 1h: {cause}"))
+            humantime::parse_duration(text).map_err(|cause| {
+                err!(Invalid, "tarnfs.grace is {text:?}, not a time like 1h: {cause}")
+            })
         })
     }
 
     /// The zone of every time that is given without an offset.
     pub fn time_zone(&self) -> Result<chrono_tz::Tz> {
         self.properties.get("tarnfs.time-zone").map_or(Ok(chrono_tz::UTC), |text| {
-            text.parse()
-                .map_err(|_| err!(Invalid, "tarnfs.time-zone is {text:?}, not a zone like Europe/Oslo"))
+            text.parse().map_err(|_| {
+                err!(Invalid, "tarnfs.time-zone is {text:?}, not a zone like Europe/Oslo")
+            })
         })
     }
 }
@@ -100,7 +102,10 @@ pub trait Table: Send + Sync {
 
     /// Each branch and tag, with its snapshot's id.
     fn refs(&self) -> Vec<(String, String)> {
-        self.current().map(|snapshot| ("main".to_owned(), snapshot.id.clone())).into_iter().collect()
+        self.current()
+            .map(|snapshot| ("main".to_owned(), snapshot.id.clone()))
+            .into_iter()
+            .collect()
     }
 
     /// The snapshot that was current at a time, unless that is before retained history.

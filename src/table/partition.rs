@@ -44,7 +44,11 @@ pub fn parse_level(directory: &str) -> Option<(String, Option<String>)> {
 pub fn level_value(of: &Type, value: Option<&Literal>) -> Result<Option<String>> {
     const TIME: Option<&str> = Some("%Y-%m-%d %H:%M:%S%.f");
     let Some(value) = value else { return Ok(None) };
-    if let (Type::Primitive(PrimitiveType::Uuid), Literal::Primitive(PrimitiveLiteral::UInt128(id))) = (of, value) {
+    if let (
+        Type::Primitive(PrimitiveType::Uuid),
+        Literal::Primitive(PrimitiveLiteral::UInt128(id)),
+    ) = (of, value)
+    {
         return Ok(Some(uuid::Uuid::from_u128(*id).to_string()));
     }
     let array = constant_array(of, Some(value), 1)?;

@@ -1,0 +1,199 @@
+//! The local disk. A write syncs the file and the directories that name it, which object_store's
+//! local store does not.
+
+use std::fs::{self, File, Metadata};
+use std::io::{self, BufWriter, Read, Seek, SeekFrom, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use bytes::Bytes;
+use object_store::ObjectStore;
+
+use super::{Backend, Listing, Location, Object, Put, Sink, Span};
+use crate::error::{Result, bail};
+
+/// A long file starts its way to the disk in steps of this size, so that the last sync is short.
+const WRITE_BACK_STEP: usize = 8 << 20;
+
+pub struct Local;
+
+impl Backend for Local {
+    fn get(&self, location: &Location, span: Span) -> Result<(Bytes, Object)> {
+        // Asked first, because opening a FIFO would wait for a writer.
+        let object = self.head(location)?;
+        let range = match span {
+            Span::All => 0..u64::MAX,
+            Span::Tail(len) => object.size.saturating_sub(len)..object.size,
+            Span::Range(range) if range.end <= object.size => range,
+            Span::Range(range) => {
+                bail!(Corrupt, "has {} bytes, where {} were expected", object.size, range.end)
+            }
+        };
+        let mut file = File::open(path(location))?;
+        file.seek(SeekFrom::Start(range.start))?;
+        let mut bytes = Vec::with_capacity((range.end.min(object.size) - range.start) as usize);
+        file.take(range.end - range.start).read_to_end(&mut bytes)?;
+        if range.end != u64::MAX && (bytes.len() as u64) < range.end - range.start {
+            bail!(Corrupt, "was cut short while it was read");
+        }
+        Ok((bytes.into(), object))
+    }
+
+    fn head(&self, location: &Location) -> Result<Object> {
+        let metadata = fs::metadata(path(location))?;
+        if !metadata.is_file() {
+            bail!(NotFound, "is not a file");
+        }
+        Ok(object(location.clone(), &metadata))
+    }
+
+    fn list(&self, directory: &Location) -> Result<Listing> {
+        list(directory, |path| fs::metadata(path))
+    }
+
+    fn walk(&self, directory: &Location) -> Result<Vec<Object>> {
+        let (mut files, mut pending) = (Vec::new(), vec![directory.clone()]);
+        while let Some(directory) = pending.pop() {
+            let listing = list(&directory, |path| fs::symlink_metadata(path))?;
+            pending.extend(listing.directories.iter().map(|name| directory.join(name)));
+            files.extend(listing.files);
+        }
+        Ok(files)
+    }
+
+    fn put(&self, location: &Location, bytes: Bytes, how: Put) -> Result<()> {
+        let directory = location.parent();
+        let temporary = directory.join(&format!(".{}.tmp", uuid::Uuid::new_v4()));
+        let mut staged = NewFile::create(path(&temporary))?;
+        staged.file.write_all(&bytes)?;
+        staged.file.flush()?;
+        if how != Put::Hint {
+            staged.file.get_ref().sync_data()?;
+        }
+        match how {
+            // Unlike a rename, a link refuses to replace on every filesystem, NFS included.
+            Put::New => fs::hard_link(&staged.path, path(location))?,
+            Put::Replace | Put::Hint => fs::rename(&staged.path, path(location))?,
+        }
+        drop(staged);
+        if how != Put::Hint {
+            sync_directory(path(&directory))?;
+        }
+        Ok(())
+    }
+
+    fn create(&self, location: &Location) -> Result<Box<dyn Sink>> {
+        Ok(Box::new(NewFile::create(path(location))?))
+    }
+
+    fn delete(&self, location: &Location) -> Result<()> {
+        if_present(fs::remove_file(path(location))).map(drop)
+    }
+
+    fn object_store(&self) -> Result<Arc<dyn ObjectStore>> {
+        Ok(Arc::new(object_store::local::LocalFileSystem::new()))
+    }
+}
+
+/// Removed when dropped, unless finished.
+struct NewFile {
+    file: BufWriter<File>,
+    path: PathBuf,
+    unsent: usize,
+    finished: bool,
+}
+
+impl NewFile {
+    fn create(path: &Path) -> Result<Self> {
+        create_directories(path.parent().unwrap_or(path))?;
+        let file = BufWriter::with_capacity(128 << 10, File::create_new(path)?);
+        Ok(Self { file, path: path.to_owned(), unsent: 0, finished: false })
+    }
+}
+
+impl Write for NewFile {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let written = self.file.write(bytes)?;
+        self.unsent += written;
+        if self.unsent >= WRITE_BACK_STEP {
+            self.unsent = 0;
+            let descriptor = self.file.get_ref().as_raw_fd();
+            // SAFETY: the descriptor is open. This is only advice; `finish` reports failures.
+            unsafe { libc::sync_file_range(descriptor, 0, 0, libc::SYNC_FILE_RANGE_WRITE) };
+        }
+        Ok(written)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.file.flush()
+    }
+}
+
+impl Sink for NewFile {
+    fn finish(mut self: Box<Self>) -> Result<()> {
+        self.file.flush()?;
+        self.file.get_ref().sync_data()?;
+        sync_directory(self.path.parent().unwrap_or(&self.path))?;
+        self.finished = true;
+        Ok(())
+    }
+}
+
+impl Drop for NewFile {
+    fn drop(&mut self) {
+        if !self.finished {
+            // Orphan cleanup takes what cannot be removed now.
+            let _ = fs::remove_file(&self.path);
+        }
+    }
+}
+
+/// Makes a directory's entries durable.
+pub fn sync_directory(directory: &Path) -> io::Result<()> {
+    File::open(directory)?.sync_all()
+}
+
+fn create_directories(directory: &Path) -> io::Result<()> {
+    let missing: Vec<_> = directory.ancestors().take_while(|level| !level.exists()).collect();
+    if !missing.is_empty() {
+        fs::create_dir_all(directory)?;
+    }
+    missing.iter().filter_map(|level| level.parent()).try_for_each(sync_directory)
+}
+
+fn list(directory: &Location, inspect: fn(&Path) -> io::Result<Metadata>) -> Result<Listing> {
+    let mut listing = Listing::default();
+    for entry in if_present(fs::read_dir(path(directory)))?.into_iter().flatten() {
+        let entry = entry?;
+        // No table format names a file in anything but UTF-8.
+        let Ok(name) = entry.file_name().into_string() else { continue };
+        match if_present(inspect(&entry.path()))? {
+            Some(metadata) if metadata.is_dir() => listing.directories.push(name),
+            Some(metadata) if metadata.is_file() => {
+                listing.files.push(object(directory.join(&name), &metadata))
+            }
+            _ => {}
+        }
+    }
+    Ok(listing)
+}
+
+fn if_present<T>(result: io::Result<T>) -> Result<Option<T>> {
+    use io::ErrorKind::{NotADirectory, NotFound};
+    match result {
+        Err(error) if matches!(error.kind(), NotFound | NotADirectory) => Ok(None),
+        other => Ok(Some(other?)),
+    }
+}
+
+fn object(location: Location, metadata: &Metadata) -> Object {
+    let modified_ms =
+        metadata.mtime().saturating_mul(1000).saturating_add(metadata.mtime_nsec() / 1_000_000);
+    Object { location, size: metadata.len(), modified_ms }
+}
+
+fn path(location: &Location) -> &Path {
+    Path::new(location.as_str())
+}

@@ -1,0 +1,285 @@
+//! Decodes chosen rows and columns of a stored file, a row group at a time.
+
+use std::io::{BufReader, Read};
+use std::ops::Range;
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::{
+    DataType, FieldRef, Schema as ArrowSchema, SchemaRef as ArrowSchemaRef, TimeUnit,
+};
+use bytes::{Buf, Bytes};
+use iceberg::spec::{Literal, SchemaRef};
+use parquet::arrow::ProjectionMask;
+use parquet::arrow::arrow_reader::{
+    ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReader,
+    ParquetRecordBatchReaderBuilder, RowSelection, RowSelector,
+};
+use parquet::basic::Type as Physical;
+use parquet::file::reader::{ChunkReader, Length};
+use roaring::RoaringTreemap;
+
+use super::conform::{Constants, conform_placed, places};
+use super::{Batches, Mapping, StoredFile, arrow_schema};
+use crate::error::{Context, Result, bail, contain_panic};
+
+const BATCH_ROWS: usize = 8192;
+/// Wide rows get shorter batches, of about this many stored bytes.
+const BATCH_BYTES: usize = 4 << 20;
+/// A row group's columns are read whole up to this size, and page by page above it.
+const HELD_BYTES: u64 = 16 << 20;
+
+/// Rows by their position in the file.
+#[derive(Clone, Copy)]
+pub enum Rows<'a> {
+    All,
+    Only(&'a RoaringTreemap),
+    Except(&'a RoaringTreemap),
+}
+
+impl StoredFile {
+    /// The chosen rows, in file order, with exactly the columns of `schema`. `groups` narrows
+    /// them to some row groups; positions still count from the start of the file.
+    pub fn batches(
+        &self,
+        schema: &SchemaRef,
+        mapping: &Mapping,
+        constants: &Constants,
+        rows: Rows,
+        groups: Option<Range<usize>>,
+    ) -> Result<Batches> {
+        let metadata = self.arrow_metadata().context(self.id())?;
+        let mut places =
+            places(schema.as_struct(), metadata.schema().fields(), mapping).context(self.id())?;
+        for (field, place) in schema.as_struct().fields().iter().zip(&mut places) {
+            place.take_if(|_| constants.iter().any(|(id, _)| *id == field.id));
+        }
+        let mut roots: Vec<usize> = places.iter().flatten().copied().collect();
+        roots.sort_unstable();
+        roots.dedup();
+        let mut pending = Vec::new();
+        let mut start = 0;
+        for (index, group) in self.metadata().row_groups().iter().enumerate() {
+            let span = start..start + group.num_rows() as u64;
+            start = span.end;
+            if groups.as_ref().is_none_or(|groups| groups.contains(&index)) {
+                pending.extend(
+                    Some((index, rows.select(span))).filter(|(_, rows)| rows.selects_any()),
+                );
+            }
+        }
+        Ok(Box::new(Decoder {
+            file: self.clone(),
+            mask: ProjectionMask::roots(metadata.parquet_schema(), roots.iter().copied()),
+            metadata,
+            places: places.iter().map(|place| roots.binary_search(place.as_ref()?).ok()).collect(),
+            target: arrow_schema(schema)?,
+            schema: schema.clone(),
+            mapping: mapping.clone(),
+            constants: constants.to_vec(),
+            pending: pending.into_iter(),
+            reader: None,
+            owed: 0,
+        }))
+    }
+
+    /// The file's own Arrow schema, from its Parquet types alone. INT96 reads as microseconds,
+    /// because nanoseconds wrap outside the years 1677 to 2262.
+    pub fn arrow_metadata(&self) -> Result<ArrowReaderMetadata> {
+        let load = |options| {
+            contain_panic(|| Ok(ArrowReaderMetadata::try_new(self.metadata().clone(), options)?))
+        };
+        let plain = load(ArrowReaderOptions::new().with_skip_arrow_metadata(true))?;
+        let mut int96 = plain
+            .parquet_schema()
+            .columns()
+            .iter()
+            .map(|leaf| leaf.physical_type() == Physical::INT96);
+        if !int96.clone().any(|is| is) {
+            return Ok(plain);
+        }
+        let fields: Vec<_> =
+            plain.schema().fields().iter().map(|field| in_micros(field, &mut int96)).collect();
+        load(ArrowReaderOptions::new().with_schema(Arc::new(ArrowSchema::new(fields))))
+    }
+}
+
+fn in_micros(field: &FieldRef, int96: &mut dyn Iterator<Item = bool>) -> FieldRef {
+    let data_type = match field.data_type() {
+        DataType::Struct(fields) => {
+            DataType::Struct(fields.iter().map(|field| in_micros(field, int96)).collect())
+        }
+        DataType::List(element) => DataType::List(in_micros(element, int96)),
+        DataType::Map(entry, sorted) => DataType::Map(in_micros(entry, int96), *sorted),
+        _ if int96.next() == Some(true) => DataType::Timestamp(TimeUnit::Microsecond, None),
+        other => other.clone(),
+    };
+    Arc::new(field.as_ref().clone().with_data_type(data_type))
+}
+
+impl Rows<'_> {
+    fn select(self, span: Range<u64>) -> RowSelection {
+        let (named, keep_named) = match self {
+            Self::All => return vec![RowSelector::select((span.end - span.start) as usize)].into(),
+            Self::Only(named) => (named, true),
+            Self::Except(named) => (named, false),
+        };
+        let run = |rows: u64, keep: bool| RowSelector { row_count: rows as usize, skip: !keep };
+        let mut positions = named.iter();
+        positions.advance_to(span.start);
+        let mut runs: Vec<RowSelector> = Vec::new();
+        let mut at = span.start;
+        for position in positions.take_while(|position| *position < span.end) {
+            match runs.last_mut() {
+                Some(last) if position == at => last.row_count += 1,
+                _ => runs.extend([run(position - at, !keep_named), run(1, keep_named)]),
+            }
+            at = position + 1;
+        }
+        runs.push(run(span.end - at, !keep_named));
+        runs.into()
+    }
+}
+
+struct Decoder {
+    file: StoredFile,
+    metadata: ArrowReaderMetadata,
+    mask: ProjectionMask,
+    /// Where each of the schema's columns is in a decoded batch.
+    places: Vec<Option<usize>>,
+    schema: SchemaRef,
+    target: ArrowSchemaRef,
+    mapping: Mapping,
+    constants: Vec<(i32, Option<Literal>)>,
+    pending: std::vec::IntoIter<(usize, RowSelection)>,
+    reader: Option<ParquetRecordBatchReader>,
+    /// Rows that the footer says the open row group has yet to give.
+    owed: i128,
+}
+
+impl Decoder {
+    fn advance(&mut self) -> Result<Option<RecordBatch>> {
+        loop {
+            if let Some(batch) = self.reader.as_mut().and_then(Iterator::next).transpose()? {
+                self.owed -= batch.num_rows() as i128;
+                return conform_placed(
+                    &batch,
+                    &self.places,
+                    &self.schema,
+                    &self.target,
+                    &self.mapping,
+                    &self.constants,
+                )
+                .map(Some);
+            }
+            if self.owed != 0 {
+                bail!(Corrupt, "a row group does not hold the rows that the footer says");
+            }
+            self.reader = None;
+            let Some((group, rows)) = self.pending.next() else { return Ok(None) };
+            self.owed = rows.row_count() as i128;
+            self.reader = Some(self.open(group, rows)?);
+        }
+    }
+
+    fn open(&self, group: usize, rows: RowSelection) -> Result<ParquetRecordBatchReader> {
+        let stored = self.file.metadata().row_group(group);
+        let columns = (0..stored.num_columns()).filter(|column| self.mask.leaf_included(*column));
+        let chunks: Vec<_> = columns.map(|column| (group, column)).collect();
+        let plain_bytes =
+            chunks.iter().map(|(_, column)| stored.column(*column).uncompressed_size() as usize);
+        let row_bytes =
+            plain_bytes.fold(0, usize::saturating_add) / (stored.num_rows() as usize).max(1);
+        let pages = Pages::new(&self.file, &chunks)?;
+        let mut builder =
+            ParquetRecordBatchReaderBuilder::new_with_metadata(pages, self.metadata.clone())
+                .with_row_groups(vec![group])
+                .with_projection(self.mask.clone())
+                .with_batch_size((BATCH_BYTES / row_bytes.max(1)).clamp(1, BATCH_ROWS));
+        if rows.skipped_row_count() > 0 {
+            builder = builder.with_row_selection(rows);
+        }
+        Ok(builder.build()?)
+    }
+}
+
+impl Iterator for Decoder {
+    type Item = Result<RecordBatch>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let next = contain_panic(|| self.advance()).context(self.file.id()).transpose();
+        if let Some(Err(_)) = next {
+            (self.reader, self.pending, self.owed) = (None, Vec::new().into_iter(), 0);
+        }
+        next
+    }
+}
+
+/// The file as the parquet crate reads it.
+struct Pages {
+    file: StoredFile,
+    /// Chunks already in memory, by their offset, in order.
+    held: Vec<(u64, Bytes)>,
+}
+
+impl Pages {
+    fn new(file: &StoredFile, chunks: &[(usize, usize)]) -> Result<Self> {
+        file.prefetch(chunks);
+        let mut ranges: Vec<_> =
+            chunks.iter().map(|&(group, column)| file.chunk_range(group, column)).collect();
+        ranges.sort_by_key(|range| (range.start, range.end));
+        if ranges.iter().map(|range| range.end - range.start).sum::<u64>() > HELD_BYTES {
+            ranges.clear();
+        }
+        let held = ranges.into_iter().map(|range| Ok((range.start, file.read(range)?)));
+        Ok(Self { file: file.clone(), held: held.collect::<Result<_>>()? })
+    }
+
+    /// The held bytes from an offset to the end of its chunk.
+    fn held_from(&self, offset: u64) -> Option<Bytes> {
+        let (start, chunk) =
+            self.held[..self.held.partition_point(|(start, _)| *start <= offset)].last()?;
+        let skip = (offset - start) as usize;
+        (skip < chunk.len()).then(|| chunk.slice(skip..))
+    }
+}
+
+impl Length for Pages {
+    fn len(&self) -> u64 {
+        u64::MAX
+    }
+}
+
+impl ChunkReader for Pages {
+    type T = Box<dyn Read>;
+
+    fn get_read(&self, start: u64) -> parquet::errors::Result<Self::T> {
+        if let Some(held) = self.held_from(start) {
+            return Ok(Box::new(held.reader()));
+        }
+        let rest = start..self.file.chunk_end(start).unwrap_or(start);
+        Ok(Box::new(BufReader::new(RangeReader { file: self.file.clone(), rest })))
+    }
+
+    fn get_bytes(&self, start: u64, length: usize) -> parquet::errors::Result<Bytes> {
+        match self.held_from(start).filter(|held| held.len() >= length) {
+            Some(held) => Ok(held.slice(..length)),
+            None => Ok(self.file.read(start..start.saturating_add(length as u64))?),
+        }
+    }
+}
+
+struct RangeReader {
+    file: StoredFile,
+    rest: Range<u64>,
+}
+
+impl Read for RangeReader {
+    fn read(&mut self, into: &mut [u8]) -> std::io::Result<usize> {
+        let bytes = self
+            .file
+            .read(self.rest.start..self.rest.end.min(self.rest.start + into.len() as u64))?;
+        self.rest.start += bytes.len() as u64;
+        bytes.reader().read(into)
+    }
+}

@@ -1,0 +1,62 @@
+//! How a schema's fields are found among a file's.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use iceberg::spec::NestedField;
+
+use crate::error::{Result, bail};
+
+/// The names that each field, by id, may have in a file.
+pub type StoredNames = BTreeMap<i32, Vec<String>>;
+
+/// A list's element and a map's key and value are found by position under either kind.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Mapping {
+    /// By Parquet field id. The names serve files that have no ids.
+    FieldId(Option<Arc<StoredNames>>),
+    /// By name, whatever ids the file has: these names, or else the schema's own.
+    Name(Option<Arc<StoredNames>>),
+}
+
+impl Mapping {
+    /// The place of `field` among one struct's stored fields, each given by name and id.
+    /// `None` means that the file lacks it.
+    pub fn find(
+        &self,
+        field: &NestedField,
+        siblings: &[(&str, Option<i32>)],
+    ) -> Result<Option<usize>> {
+        let names = match self {
+            Self::FieldId(_) if siblings.iter().any(|(_, id)| id.is_some()) => {
+                return Ok(siblings.iter().position(|(_, id)| *id == Some(field.id)));
+            }
+            Self::FieldId(None) => {
+                bail!(
+                    Unsupported,
+                    "its columns have no field ids, and the table has no schema.name-mapping.default to find {} by",
+                    field.name
+                )
+            }
+            Self::FieldId(Some(names)) | Self::Name(Some(names)) => {
+                names.get(&field.id).map_or(&[][..], Vec::as_slice)
+            }
+            Self::Name(None) => std::slice::from_ref(&field.name),
+        };
+        let first = |same: fn(&str, &str) -> bool| {
+            names.iter().find_map(|name| siblings.iter().position(|(stored, _)| same(stored, name)))
+        };
+        Ok(first(|a, b| a == b).or_else(|| first(str::eq_ignore_ascii_case)))
+    }
+
+    /// Equal for mappings that find the same fields.
+    pub fn id(&self) -> String {
+        let (kind, names) = match self {
+            Self::FieldId(names) => ("id", names),
+            Self::Name(names) => ("name", names),
+        };
+        let mut hasher = xxhash_rust::xxh3::Xxh3::new();
+        std::hash::Hash::hash(names, &mut hasher);
+        format!("{kind}{:x}", hasher.digest())
+    }
+}

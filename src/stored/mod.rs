@@ -1,0 +1,55 @@
+//! Parquet files in the store: checked footers, cached chunks, and rows under a table's schema.
+
+mod batches;
+mod conform;
+mod constant;
+mod file;
+mod footer;
+mod mapping;
+mod schema;
+mod thrift_check;
+
+use std::io::Write;
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::SchemaRef;
+use parquet::arrow::ArrowWriter;
+use parquet::arrow::arrow_writer::ArrowWriterOptions;
+use parquet::basic::{Compression, ZstdLevel};
+use parquet::file::properties::{WriterProperties, WriterPropertiesBuilder};
+
+pub use batches::Rows;
+pub use conform::conform;
+pub use constant::constant_array;
+pub use file::StoredFile;
+pub use mapping::{Mapping, StoredNames};
+pub use schema::{arrow_field, arrow_schema, arrow_type, is_uuid, parquet_schema, project};
+
+use crate::error::Result;
+
+pub type Batches = Box<dyn Iterator<Item = Result<RecordBatch>> + Send>;
+
+/// Small enough that a dead row touches little of a file, and that readers can share the work.
+pub const ROW_GROUP_ROWS: usize = 128 << 10;
+/// Bounds a writer's memory where rows are wide.
+pub const ROW_GROUP_BYTES: usize = 32 << 20;
+
+/// The settings that every Parquet file tarnfs writes starts from.
+pub fn writer_properties() -> WriterPropertiesBuilder {
+    WriterProperties::builder()
+        .set_compression(Compression::ZSTD(ZstdLevel::default()))
+        .set_max_row_group_row_count(Some(ROW_GROUP_ROWS))
+        .set_max_row_group_bytes(Some(ROW_GROUP_BYTES))
+}
+
+/// A writer of files with field ids and no embedded Arrow schema.
+pub fn writer<W: Write + Send>(
+    out: W,
+    schema: SchemaRef,
+    properties: WriterProperties,
+) -> Result<ArrowWriter<W>> {
+    let options =
+        ArrowWriterOptions::new().with_properties(properties).with_skip_arrow_metadata(true);
+    let options = options.with_parquet_schema(parquet_schema(&schema)?);
+    Ok(ArrowWriter::try_new_with_options(out, schema, options)?)
+}
