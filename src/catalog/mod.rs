@@ -1,9 +1,18 @@
 //! Finding tables, and swapping an Iceberg table's metadata atomically.
 
+mod encode;
+mod hadoop;
+mod metadata_name;
+mod path;
+mod repair;
+mod version;
+
 use std::sync::Arc;
 
-use iceberg::spec::TableMetadata;
 use iceberg::{TableCreation, TableUpdate};
+
+pub use path::PathCatalog;
+pub use version::{Landing, Version};
 
 use crate::error::Result;
 use crate::store::Location;
@@ -27,13 +36,6 @@ pub trait Catalog: Send + Sync {
 
     /// Creates an Iceberg table, or fails with `AlreadyExists`.
     fn create(&self, path: &[String], table: TableCreation) -> Result<Arc<dyn Pointer>>;
-}
-
-/// One of an Iceberg table's metadata files.
-#[derive(Clone)]
-pub struct Version {
-    pub location: Location,
-    pub metadata: Arc<TableMetadata>,
 }
 
 /// The place that says which metadata file of an Iceberg table is current.

@@ -1,0 +1,55 @@
+//! The names of Iceberg metadata files, and choosing the newest from a listing.
+
+use crate::store::Object;
+
+/// How a name may end. Early writers put `.gz` last.
+const PLAIN: &str = ".metadata.json";
+const GZIP: &str = ".gz.metadata.json";
+const ENDINGS: [&str; 3] = [GZIP, PLAIN, ".metadata.json.gz"];
+
+pub fn is_metadata(name: &str) -> bool {
+    stem(name).is_some()
+}
+
+fn stem(name: &str) -> Option<&str> {
+    ENDINGS.iter().find_map(|ending| name.strip_suffix(ending)).filter(|_| !name.starts_with('.'))
+}
+
+/// The `N` of `vN.metadata.json`, the layout in which a name is claimed by creating it.
+pub fn hadoop_number(name: &str) -> Option<u64> {
+    stem(name)?.strip_prefix('v')?.parse::<u32>().ok().map(u64::from)
+}
+
+/// The `N` of `NNNNN-uuid.metadata.json`, which only a catalog can say is current.
+fn catalog_number(name: &str) -> Option<u64> {
+    stem(name)?.split_once('-')?.0.parse().ok()
+}
+
+pub fn hadoop_name(number: u64, gzip: bool) -> String {
+    format!("v{number}{}", if gzip { GZIP } else { PLAIN })
+}
+
+pub fn is_gzip(name: &str) -> bool {
+    !name.ends_with(PLAIN) || name.ends_with(GZIP)
+}
+
+/// The files that may be a table's newest. If there are several, their contents must decide.
+pub fn candidates(files: &[Object]) -> Vec<&Object> {
+    let name = |file: &'_ Object| file.location.name().to_owned();
+    // Of two spellings of one number, the earlier won the race.
+    let numbered = files.iter().filter_map(|file| Some((hadoop_number(&name(file))?, file)));
+    let hadoop =
+        numbered.max_by_key(|(number, file)| (*number, -file.modified_ms)).map(|(_, file)| file);
+
+    let others = files
+        .iter()
+        .filter(|file| is_metadata(&name(file)) && hadoop_number(&name(file)).is_none());
+    let others: Vec<_> = others.map(|file| (catalog_number(&name(file)), file)).collect();
+    let highest = others.iter().map(|(number, _)| *number).max().flatten();
+    // Numbers start again when a table is dropped and made again in the same place.
+    let latest = others.iter().map(|(number, file)| (file.modified_ms, *number)).max();
+    let likely = others.into_iter().filter(|(number, file)| {
+        (highest.is_some() && *number == highest) || Some((file.modified_ms, *number)) == latest
+    });
+    likely.map(|(_, file)| file).chain(hadoop).collect()
+}

@@ -1,0 +1,246 @@
+//! One of an Iceberg table's metadata files: reading it, and making the next.
+
+use std::collections::{BTreeMap, HashMap};
+use std::io::Read;
+use std::sync::Arc;
+
+use iceberg::spec::{
+    FormatVersion, MAIN_BRANCH, Operation, Snapshot, SnapshotReference, SnapshotRetention, Summary,
+    TableMetadata, TableMetadataBuilder,
+};
+use iceberg::{TableCreation, TableUpdate};
+use serde::Deserialize;
+
+use super::repair;
+use crate::env::Env;
+use crate::error::{Context, Error, ErrorKind, Result, bail, contain_panic};
+use crate::store::{Location, Span};
+
+/// Ten thousand snapshots take about 10 MiB, and parsing needs several times a file's size.
+const MAX_BYTES: u64 = 256 << 20;
+const GZIP_MAGIC: &[u8] = &[0x1f, 0x8b];
+
+pub(super) const DELETE_OLD: &str = "write.metadata.delete-after-commit.enabled";
+pub(super) const KEEP_OLD: &str = "write.metadata.previous-versions-max";
+
+#[derive(Clone)]
+pub struct Version {
+    pub location: Location,
+    pub metadata: Arc<TableMetadata>,
+    /// Branches and tags, which [`TableMetadata`] cannot list.
+    pub refs: Arc<BTreeMap<String, SnapshotReference>>,
+    /// As the file states it.
+    pub format_version: FormatVersion,
+    /// The file could be read only by changing what it says, so it must not be written back.
+    pub altered: bool,
+    /// The file's size and time, which tell it from a later file of the same name.
+    pub(super) stamp: Option<(u64, i64)>,
+}
+
+/// What a later version shows of updates whose outcome is in doubt.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Landing {
+    Landed,
+    /// Another commit took their place.
+    Lost,
+    /// They are not in it, but a request that is still on its way could bring them.
+    NotYet,
+    /// The table has moved on too far to tell.
+    Unknown,
+}
+
+impl Version {
+    pub fn read(env: &Env, location: &Location) -> Result<Self> {
+        let (bytes, object) = env.store.read(location, Span::Tail(MAX_BYTES))?;
+        let stamp = Some((object.size, object.modified_ms));
+        Ok(Self { stamp, ..Self::parse(location.clone(), &bytes)? })
+    }
+
+    /// Takes JSON, gzipped or not.
+    pub fn parse(location: Location, bytes: &[u8]) -> Result<Self> {
+        let parse = || {
+            let mut inflated = Vec::new();
+            if bytes.starts_with(GZIP_MAGIC) {
+                let read = flate2::bufread::MultiGzDecoder::new(bytes)
+                    .take(MAX_BYTES)
+                    .read_to_end(&mut inflated);
+                read.map_err(|cause| Error::new(ErrorKind::Corrupt, cause))?;
+            }
+            let json = if inflated.is_empty() { bytes } else { &inflated };
+            if json.len() as u64 >= MAX_BYTES {
+                bail!(Limit, "is over {} MiB; expire some snapshots", MAX_BYTES >> 20);
+            }
+            Self::parse_json(location.clone(), json)
+        };
+        contain_panic(parse).context(&location)
+    }
+
+    fn parse_json(location: Location, json: &[u8]) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Hidden {
+            refs: Option<BTreeMap<String, SnapshotReference>>,
+        }
+        let strict =
+            serde_json::from_slice::<TableMetadata>(json).ok().filter(logs_current_snapshot);
+        let (metadata, format_version, altered) = match strict {
+            Some(metadata) => {
+                let format_version = metadata.format_version();
+                (metadata, format_version, false)
+            }
+            None => repair::parse(json)?,
+        };
+        let mut refs = serde_json::from_slice::<Hidden>(json)?.refs.unwrap_or_default();
+        tidy_refs(&mut refs, &metadata);
+        let (metadata, refs) = (Arc::new(metadata), Arc::new(refs));
+        Ok(Self { location, metadata, refs, format_version, altered, stamp: None })
+    }
+
+    /// A new table's first version, to be stored at `location`.
+    pub fn create(env: &Env, mut table: TableCreation, location: Location) -> Result<Self> {
+        // Each version repeats every snapshot, so keeping them all grows with the square of history.
+        for (key, value) in [(DELETE_OLD, "true"), (KEEP_OLD, "20")] {
+            table.properties.entry(key.to_owned()).or_insert_with(|| value.to_owned());
+        }
+        let format_version = table.format_version;
+        let built = TableMetadataBuilder::from_table_creation(table).and_then(|builder| {
+            let builder = builder.assign_uuid(env.clock.uuid());
+            set_time(builder, env.clock.now_ms(), 0, 0)?.build()
+        });
+        let metadata = Arc::new(built.map_err(invalid)?.metadata);
+        Ok(Self {
+            location,
+            metadata,
+            refs: Arc::default(),
+            format_version,
+            altered: false,
+            stamp: None,
+        })
+    }
+
+    /// The version after this one, to be stored at `location`.
+    pub fn apply(&self, env: &Env, updates: Vec<TableUpdate>, location: Location) -> Result<Self> {
+        let mut refs = BTreeMap::clone(&self.refs);
+        let mut builder =
+            TableMetadata::clone(&self.metadata).into_builder(Some(self.recorded_location()));
+        if added_snapshot(&updates).is_none() {
+            let (sequence, row_id) =
+                (self.metadata.last_sequence_number(), self.metadata.next_row_id());
+            builder = set_time(builder, self.next_time_ms(env), sequence, row_id)?;
+        }
+        for update in updates {
+            match &update {
+                TableUpdate::SetSnapshotRef { ref_name, reference } => {
+                    refs.insert(ref_name.clone(), reference.clone());
+                }
+                TableUpdate::RemoveSnapshotRef { ref_name } => _ = refs.remove(ref_name),
+                _ => {}
+            }
+            builder = update.apply(builder).map_err(invalid)?;
+        }
+        let metadata = builder.build().map_err(invalid)?.metadata;
+        tidy_refs(&mut refs, &metadata);
+        let format_version = metadata.format_version();
+        let (metadata, refs) = (Arc::new(metadata), Arc::new(refs));
+        Ok(Self { location, metadata, refs, format_version, altered: self.altered, stamp: None })
+    }
+
+    /// The time for the next commit: now, unless that would not be later than the last one.
+    pub fn next_time_ms(&self, env: &Env) -> i64 {
+        let current = self.metadata.current_snapshot().map(|snapshot| snapshot.timestamp_ms());
+        let last = self.metadata.last_updated_ms().max(current.unwrap_or(0));
+        env.clock.now_ms().max(last.saturating_add(1))
+    }
+
+    /// This file's location, spelled as the table spells its own.
+    fn recorded_location(&self) -> String {
+        let root = Location::parse(self.metadata.location()).ok();
+        match root.as_ref().and_then(|root| self.location.relative_to(root)) {
+            Some(rest) => format!("{}/{rest}", self.metadata.location()),
+            None => self.location.to_string(),
+        }
+    }
+
+    /// Looks in this version for updates that were made to `base`.
+    pub fn landing(&self, env: &Env, base: &Self, updates: &[TableUpdate]) -> Landing {
+        if self.location == base.location {
+            return Landing::NotYet;
+        }
+        let Some(ours) = added_snapshot(updates) else {
+            let expected = base.apply(env, updates.to_vec(), base.location.clone());
+            return match expected {
+                Ok(expected) if self.is_defined_as(&expected) => Landing::Landed,
+                _ if self.is_defined_as(base) => Landing::NotYet,
+                _ => Landing::Unknown,
+            };
+        };
+        let any = |test: &dyn Fn(&Snapshot) -> bool| self.metadata.snapshots().any(|at| test(at));
+        let id = ours.snapshot_id();
+        if any(&|at| at.snapshot_id() == id || at.parent_snapshot_id() == Some(id)) {
+            Landing::Landed
+        } else if any(&|at| at.sequence_number() == ours.sequence_number()) {
+            Landing::Lost
+        } else if self.metadata.last_sequence_number() < ours.sequence_number() {
+            Landing::NotYet
+        } else {
+            Landing::Unknown
+        }
+    }
+
+    /// Whether two versions agree on all that an update without a snapshot can change.
+    fn is_defined_as(&self, other: &Self) -> bool {
+        let (ours, theirs) = (&self.metadata, &other.metadata);
+        self.refs == other.refs
+            && ours.format_version() == theirs.format_version()
+            && ours.current_schema() == theirs.current_schema()
+            && ours.default_partition_spec() == theirs.default_partition_spec()
+            && ours.default_sort_order() == theirs.default_sort_order()
+            && ours.properties() == theirs.properties()
+            && ours.snapshots().len() == theirs.snapshots().len()
+            && ours.snapshots().all(|at| theirs.snapshot_by_id(at.snapshot_id()).is_some())
+    }
+}
+
+fn added_snapshot(updates: &[TableUpdate]) -> Option<&Snapshot> {
+    updates.iter().find_map(|update| match update {
+        TableUpdate::AddSnapshot { snapshot } => Some(snapshot),
+        _ => None,
+    })
+}
+
+fn logs_current_snapshot(metadata: &TableMetadata) -> bool {
+    let logged = metadata.history().last().map(|logged| logged.snapshot_id);
+    metadata.current_snapshot_id().is_none_or(|current| logged == Some(current))
+}
+
+fn tidy_refs(refs: &mut BTreeMap<String, SnapshotReference>, metadata: &TableMetadata) {
+    refs.retain(|_, target| metadata.snapshot_by_id(target.snapshot_id).is_some());
+    if let Some(current) = metadata.current_snapshot_id() {
+        let main = SnapshotReference::new(current, SnapshotRetention::branch(None, None, None));
+        refs.entry(MAIN_BRANCH.to_owned()).or_insert(main).snapshot_id = current;
+    }
+}
+
+/// The builder reads the system's clock unless it has a new snapshot's time, and then refuses a
+/// table whose last writer's clock ran ahead. So it gets a snapshot, which is taken away again.
+fn set_time(
+    builder: TableMetadataBuilder,
+    time_ms: i64,
+    last_sequence_number: i64,
+    next_row_id: u64,
+) -> iceberg::Result<TableMetadataBuilder> {
+    let snapshot = Snapshot::builder()
+        .with_snapshot_id(i64::MIN)
+        .with_sequence_number(last_sequence_number)
+        .with_timestamp_ms(time_ms)
+        .with_manifest_list("")
+        .with_summary(Summary {
+            operation: Operation::Append,
+            additional_properties: HashMap::new(),
+        })
+        .with_row_range(next_row_id, 0);
+    Ok(builder.add_snapshot(snapshot.build())?.remove_snapshots(&[i64::MIN]))
+}
+
+fn invalid(error: iceberg::Error) -> Error {
+    Error::new(ErrorKind::Invalid, error.message())
+}
