@@ -3,6 +3,7 @@
 //! Format code only produces slices. Iceberg's schema type, with its field ids, describes the
 //! columns of all three formats.
 
+pub mod iceberg;
 mod partition;
 mod slice;
 mod snapshot;

@@ -1,0 +1,141 @@
+//! Reading the positions of a data file's dead rows from its delete files.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use arrow::array::AsArray;
+use arrow::datatypes::Int64Type;
+use iceberg::spec::{DataContentType, NestedField, PrimitiveType, Schema, SchemaRef, Type};
+use roaring::RoaringTreemap;
+
+use super::equality::{self, Columns};
+use super::manifest::PATH_FIELD;
+use super::paths::{self, Recorded};
+use super::{FileEntry, IcebergTable, puffin};
+use crate::env::Env;
+use crate::error::{Context, Result, bail, err};
+use crate::store::Location;
+use crate::stored::{Mapping, Rows, StoredFile};
+use crate::table::DeadRows;
+
+pub(super) const POSITION_FIELD: i32 = 2_147_483_545;
+/// Ends the names of tarnfs's position delete files, which never repeat a position.
+pub(super) const OWN_SUFFIX: &str = "-dead.parquet";
+
+/// The positions in one delete file, by the path of their data file.
+pub(super) type Positions = HashMap<String, RoaringTreemap>;
+
+pub(super) struct Dead {
+    env: Arc<Env>,
+    data: Arc<FileEntry>,
+    deletes: Vec<Arc<FileEntry>>,
+    columns: Arc<Columns>,
+    mapping: Mapping,
+}
+
+impl Dead {
+    pub fn of(
+        table: &IcebergTable,
+        data: &Arc<FileEntry>,
+        deletes: &[Arc<FileEntry>],
+        mapping: &Mapping,
+    ) -> Option<Arc<dyn DeadRows>> {
+        (!deletes.is_empty()).then(|| {
+            Arc::new(Self {
+                env: table.env.clone(),
+                data: data.clone(),
+                deletes: deletes.to_vec(),
+                columns: table.columns.clone(),
+                mapping: mapping.clone(),
+            }) as _
+        })
+    }
+
+    fn positions(&self, delete: &FileEntry) -> Result<RoaringTreemap> {
+        let (env, location) = (&self.env, &delete.location);
+        if let Some((offset, length)) = delete.blob() {
+            let read = || env.store.get_range(location, offset..offset + length);
+            return puffin::decode_vector(&paths::cached(
+                env,
+                location,
+                &offset.to_string(),
+                read,
+            )?);
+        }
+        let by_path =
+            env.memory.memo(&memo_key(location), || read_positions(env, delete).map(weighed))?;
+        let data = Recorded::new(&self.data.path);
+        let named = by_path.iter().filter(|(path, _)| data.is(Recorded::new(path)));
+        Ok(named.fold(RoaringTreemap::new(), |all, (_, positions)| all | positions))
+    }
+}
+
+impl DeadRows for Dead {
+    fn id(&self) -> String {
+        let reaches = self.deletes.iter().filter_map(|delete| delete.reach.as_ref());
+        format!("{:032x}", reaches.fold(0u128, |sum, reach| sum.wrapping_add(reach.digest)))
+    }
+
+    fn count(&self) -> Option<u64> {
+        let [only] = &self.deletes[..] else { return None };
+        let exact = only.blob().is_some() || only.path.ends_with(OWN_SUFFIX);
+        (exact && only.data_file().is_some()).then_some(only.rows)
+    }
+
+    fn read(&self) -> Result<RoaringTreemap> {
+        let (by_value, by_position): (Vec<_>, Vec<_>) = (self.deletes.iter().map(Arc::as_ref))
+            .partition(|delete| delete.content == DataContentType::EqualityDeletes);
+        let mut dead =
+            equality::matches(&self.env, &self.columns, &self.mapping, &self.data, by_value)?;
+        let read = |delete: &FileEntry| self.positions(delete).context(&delete.location);
+        for positions in self.env.parallel_io(by_position, read)? {
+            dead |= positions;
+        }
+        Ok(dead)
+    }
+}
+
+pub(super) fn position_schema() -> Result<SchemaRef> {
+    let path =
+        NestedField::required(PATH_FIELD, "file_path", Type::Primitive(PrimitiveType::String));
+    let position =
+        NestedField::required(POSITION_FIELD, "pos", Type::Primitive(PrimitiveType::Long));
+    Ok(Arc::new(Schema::builder().with_fields([path.into(), position.into()]).build()?))
+}
+
+/// Spares the next reader a delete file that was just written.
+pub(super) fn remember(env: &Env, location: &Location, positions: Positions) {
+    let (positions, weight) = weighed(positions);
+    env.memory.insert(&memo_key(location), Arc::new(positions), weight);
+}
+
+fn memo_key(location: &Location) -> String {
+    format!("positions\0{location}")
+}
+
+fn weighed(positions: Positions) -> (Positions, usize) {
+    let weight = positions.iter().map(|(path, rows)| path.len() + rows.serialized_size()).sum();
+    (positions, weight)
+}
+
+fn read_positions(env: &Arc<Env>, delete: &FileEntry) -> Result<Positions> {
+    let file = StoredFile::open(env, &delete.location, delete.size)?;
+    let mut found = Positions::new();
+    for batch in file.batches(&position_schema()?, &Mapping::Name(None), &[], Rows::All, None)? {
+        let batch = batch?;
+        let paths = batch.column(0).as_string_opt::<i32>();
+        let columns = paths.zip(batch.column(1).as_primitive_opt::<Int64Type>());
+        let (paths, positions) =
+            columns.ok_or_else(|| err!(Corrupt, "is not a position delete file"))?;
+        for run in arrow::compute::partition(&batch.columns()[..1])?.ranges() {
+            let rows = found.entry(paths.value(run.start).to_owned()).or_default();
+            for position in &positions.values()[run] {
+                let Ok(position) = u64::try_from(*position) else {
+                    bail!(Corrupt, "deletes the position {position}");
+                };
+                rows.insert(position);
+            }
+        }
+    }
+    Ok(found)
+}

@@ -1,0 +1,141 @@
+//! The newest version of a table that this process has seen, and its one way of committing.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use iceberg::TableUpdate;
+use parking_lot::Mutex;
+
+use super::IcebergTable;
+use crate::catalog::{Landing, Version};
+use crate::error::{Error, ErrorKind, Result, bail};
+
+/// Every lost race is another writer's commit, so this many means a table too busy to share.
+const MAX_PLANS: u32 = 100;
+/// How often the same updates are sent while their outcome is unknown.
+const MAX_SENDS: u32 = 4;
+const MAX_PAUSE_MS: u64 = 256;
+
+pub struct Head {
+    table: Mutex<Arc<IcebergTable>>,
+    /// Held from asking the catalog until its answer is in `table`, which so never goes back.
+    loading: Mutex<()>,
+    committing: Mutex<()>,
+}
+
+impl Head {
+    pub fn new(table: Arc<IcebergTable>) -> Arc<Self> {
+        Arc::new(Self {
+            table: Mutex::new(table),
+            loading: Mutex::new(()),
+            committing: Mutex::new(()),
+        })
+    }
+
+    /// The version last seen.
+    pub fn table(&self) -> Arc<IcebergTable> {
+        self.table.lock().clone()
+    }
+
+    pub fn refresh(&self) -> Result<Arc<IcebergTable>> {
+        let _loading = self.loading.lock();
+        if let Some(newer) = self.table().reload()? {
+            *self.table.lock() = newer;
+        }
+        Ok(self.table())
+    }
+
+    /// Commits the updates that `plan` gives for the newest version, planning again whenever
+    /// another writer gets in first. Any error but `OutcomeUnknown` means that nothing changed.
+    pub fn commit<T>(
+        &self,
+        mut plan: impl FnMut(&Arc<IcebergTable>) -> Result<(Vec<TableUpdate>, T)>,
+    ) -> Result<T> {
+        let _committing = self.committing.lock();
+        for attempt in 0..MAX_PLANS {
+            let base = self.refresh()?;
+            base.check_writable()?;
+            let (updates, planned) = match plan(&base) {
+                // Another writer's expiry can take the files that a slow plan is reading.
+                Err(error) if error.kind() == ErrorKind::NotFound && self.has_left(&base) => {
+                    continue;
+                }
+                planned => planned?,
+            };
+            if updates.is_empty() {
+                return Ok(planned);
+            }
+            let Err(error) = self.send(&base, &updates) else { return Ok(planned) };
+            if error.kind() != ErrorKind::OutcomeUnknown {
+                added_snapshots(&updates).for_each(|id| base.unstage(id));
+            }
+            if error.kind() != ErrorKind::Conflict {
+                return Err(error);
+            }
+            base.env.metrics.add("commit_conflicts_total", &[], 1);
+            pause(&base, attempt);
+        }
+        bail!(Conflict, "other writers committed first {MAX_PLANS} times in a row; try again later")
+    }
+
+    fn has_left(&self, base: &Arc<IcebergTable>) -> bool {
+        self.refresh().is_ok_and(|now| !Arc::ptr_eq(&now, base))
+    }
+
+    /// While a request may still be on its way, only the same updates are sent again. They are
+    /// conditional on the same base, so at most one of them lands.
+    fn send(&self, base: &Arc<IcebergTable>, updates: &[TableUpdate]) -> Result<()> {
+        let mut doubt: Option<Error> = None;
+        for attempt in 0..MAX_SENDS {
+            let error = match base.pointer.swap(&base.version, updates.to_vec()) {
+                Ok(version) => {
+                    self.install(base, version);
+                    return Ok(());
+                }
+                Err(error) if doubt.is_none() && error.kind() != ErrorKind::OutcomeUnknown => {
+                    return Err(error);
+                }
+                Err(error) => error,
+            };
+            let landing =
+                self.refresh().map(|now| now.version.landing(&base.env, &base.version, updates));
+            match landing {
+                Ok(Landing::Landed) => return Ok(()),
+                Ok(Landing::Lost) => return Err(error.with_kind(ErrorKind::Conflict)),
+                Ok(Landing::NotYet) if error.kind() == ErrorKind::Conflict => return Err(error),
+                _ => pause(base, attempt + 4),
+            }
+            doubt.get_or_insert(error);
+        }
+        doubt.map_or(Ok(()), Err)
+    }
+
+    /// The commit stands whatever happens here: a failure only leaves the next refresh to see it.
+    fn install(&self, base: &Arc<IcebergTable>, version: Version) {
+        let _loading = self.loading.lock();
+        let seen = self.table();
+        // A refresh during the commit may have seen a version before ours, or one after it.
+        let next = if Arc::ptr_eq(&seen, base) { Ok(None) } else { seen.reload().map(Some) };
+        let next = match next {
+            Ok(Some(reloaded)) => Ok(reloaded.unwrap_or(seen)),
+            Ok(None) | Err(_) => base.successor(version),
+        };
+        if let Ok(next) = next {
+            *self.table.lock() = next;
+        }
+    }
+}
+
+fn added_snapshots(updates: &[TableUpdate]) -> impl Iterator<Item = i64> {
+    updates.iter().filter_map(|update| match update {
+        TableUpdate::AddSnapshot { snapshot } => Some(snapshot.snapshot_id()),
+        _ => None,
+    })
+}
+
+/// Waits a random time, so that writers who collided do not collide again.
+fn pause(table: &IcebergTable, attempt: u32) {
+    let clock = &table.env.clock;
+    let longest_ms = MAX_PAUSE_MS.min(4 << attempt.min(8));
+    clock.sleep(Duration::from_millis(clock.random() % longest_ms));
+}

@@ -1,0 +1,143 @@
+//! How a snapshot's files are shown: under which schema, in which directory levels.
+
+use std::sync::Arc;
+
+use iceberg::spec::{
+    Literal, MappedField, NameMapping, PartitionField, PartitionSpec, Schema, SchemaRef, Struct,
+    Transform,
+};
+use xxhash_rust::xxh3::xxh3_128;
+
+use super::IcebergTable;
+use super::partition::{retype, spell};
+use crate::error::{Result, err};
+use crate::stored::{Mapping, StoredNames};
+use crate::table::Level;
+
+const NAME_MAPPING: &str = "schema.name-mapping.default";
+
+pub(super) struct Layout {
+    /// Equal for layouts that make the same slice of the same files.
+    pub id: u128,
+    pub schema: SchemaRef,
+    pub levels: Vec<Level>,
+    pub mapping: Mapping,
+    /// The partition field behind each level.
+    fields: Vec<PartitionField>,
+}
+
+/// What every slice of one partition has in common.
+#[derive(Clone)]
+pub(super) struct Place {
+    pub levels: Vec<Option<String>>,
+    pub constants: Vec<(i32, Option<Literal>)>,
+}
+
+impl IcebergTable {
+    /// The id of the last partitioning that the table took on.
+    pub(super) fn last_spec_id(&self) -> i32 {
+        self.metadata().partition_specs_iter().map(|spec| spec.spec_id()).max().unwrap_or(0)
+    }
+
+    /// The layout of a schema, at a time when the table had had the specs up to `last_spec_id`.
+    pub(super) fn layout(&self, schema: &SchemaRef, last_spec_id: i32) -> Result<Layout> {
+        let specs = self.metadata().partition_specs_iter();
+        let mut specs: Vec<_> = specs.filter(|spec| spec.spec_id() <= last_spec_id).collect();
+        specs.sort_by_key(|spec| spec.spec_id());
+        let shown = |field: &&PartitionField| {
+            !matches!(field.transform, Transform::Void | Transform::Unknown)
+                && schema.field_by_id(field.source_id).is_some()
+                && specs.iter().all(|spec| position(spec, field).is_some())
+        };
+        let first = specs.first().map_or(&[][..], |spec| spec.fields());
+        let mut fields: Vec<_> = first.iter().filter(shown).cloned().collect();
+        let mut levels: Vec<_> = fields.iter().map(|field| level(field, schema)).collect();
+        // A Parquet file with no columns has no rows either.
+        while levels.iter().filter(|level| level.column.is_some()).count()
+            >= schema.as_struct().fields().len().max(1)
+        {
+            levels.pop();
+            fields.pop();
+        }
+        let names = self.metadata().properties().get(NAME_MAPPING);
+        let facts = format!("{}{levels:?}{fields:?}{names:?}", schema.schema_id());
+        let facts = facts + &serde_json::to_string(schema.as_struct())?;
+        let names = names.map(|text| stored_names(text)).transpose()?;
+        Ok(Layout {
+            id: xxh3_128(facts.as_bytes()),
+            schema: schema.clone(),
+            levels,
+            mapping: Mapping::FieldId(names.map(Arc::new)),
+            fields,
+        })
+    }
+}
+
+impl Layout {
+    pub fn place(&self, spec: &PartitionSpec, tuple: &Struct) -> Result<Place> {
+        let level = |field: &PartitionField| {
+            let value = position(spec, field).and_then(|index| tuple.fields().get(index));
+            let found = value.zip(self.schema.field_by_id(field.source_id));
+            let (value, source) = found.ok_or_else(|| {
+                err!(Corrupt, "partition spec {} lacks the field {}", spec.spec_id(), field.name)
+            })?;
+            spell(field.transform, &source.field_type, value.as_ref())
+        };
+        let levels = self.fields.iter().map(level).collect::<Result<_>>()?;
+        Ok(Place { levels, constants: constants(&self.schema, spec, tuple) })
+    }
+}
+
+/// The columns whose values a tuple gives. Files that came from Hive do not hold them.
+pub(super) fn constants(
+    schema: &Schema,
+    spec: &PartitionSpec,
+    tuple: &Struct,
+) -> Vec<(i32, Option<Literal>)> {
+    let fields = spec.fields().iter().zip(tuple.iter());
+    fields
+        .filter(|(field, _)| field.transform == Transform::Identity)
+        .filter_map(|(field, value)| {
+            let column = schema.as_struct().field_by_id(field.source_id)?;
+            Some((column.id, value.map(|value| retype(value, &column.field_type))))
+        })
+        .collect()
+}
+
+/// Where a spec has the same transform of the same column, under any name.
+fn position(spec: &PartitionSpec, field: &PartitionField) -> Option<usize> {
+    let same = |other: &PartitionField| {
+        (other.source_id, other.transform) == (field.source_id, field.transform)
+    };
+    spec.fields().iter().position(same)
+}
+
+fn level(field: &PartitionField, schema: &Schema) -> Level {
+    let columns = schema.as_struct();
+    if let (Transform::Identity, Some(column)) =
+        (field.transform, columns.field_by_id(field.source_id))
+    {
+        return Level { name: column.name.clone(), column: Some(column.id) };
+    }
+    // Readers would take a level's value for that of a column with its name.
+    let mut name = field.name.clone();
+    while columns.fields().iter().any(|column| column.name.eq_ignore_ascii_case(&name)) {
+        name.push('_');
+    }
+    Level { name, column: None }
+}
+
+fn stored_names(text: &str) -> Result<StoredNames> {
+    fn add(field: &MappedField, names: &mut StoredNames) {
+        if let Some(id) = field.field_id() {
+            names.insert(id, field.names().to_vec());
+        }
+        field.fields().iter().for_each(|child| add(child, names));
+    }
+    let mapping: NameMapping = serde_json::from_str(text).map_err(|cause| {
+        err!(Corrupt, "the property {NAME_MAPPING} is not a name mapping: {cause}")
+    })?;
+    let mut names = StoredNames::new();
+    mapping.fields().iter().for_each(|field| add(field, &mut names));
+    Ok(names)
+}

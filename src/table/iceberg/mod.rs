@@ -1,0 +1,240 @@
+//! Iceberg tables, format versions 1 to 3: reading snapshots as slices, and staging new ones.
+//!
+//! A snapshot names a manifest list, the list names manifests, and manifests name data and delete
+//! files. None of them ever changes, so each is parsed once and remembered. [`files`] pairs every
+//! data file with the delete files that apply to it, which makes a slice.
+//!
+//! A writer describes a [`Change`], [`IcebergTable::stage`] writes it as files that nothing names
+//! yet, and [`Head::commit`] asks the catalog to make it current.
+
+mod avro;
+mod dead;
+mod deletes;
+mod entry;
+mod equality;
+mod files;
+mod former;
+mod head;
+mod history;
+mod layout;
+mod manifest;
+mod manifest_list;
+mod manifest_writer;
+mod merge;
+mod partition;
+mod paths;
+mod puffin;
+mod stage;
+mod summary;
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Arc, OnceLock};
+
+use iceberg::spec::{
+    FormatVersion, NestedFieldRef, PartitionField, PartitionSpecRef, SnapshotRef,
+    SnapshotReference, TableMetadata, Transform,
+};
+use parking_lot::Mutex;
+
+pub use deletes::Doomed;
+pub use entry::FileEntry;
+pub use files::{Files, LiveFile};
+pub use head::Head;
+pub use stage::{Change, NewFile};
+
+use super::{Contents, Description, Format, FormerContents, Origin, Selection, Snapshot, Table};
+use crate::catalog::{Pointer, Version};
+use crate::env::Env;
+use crate::error::{Result, bail, err};
+use crate::store::Location;
+
+/// One version of an Iceberg table's metadata.
+pub struct IcebergTable {
+    env: Arc<Env>,
+    pointer: Arc<dyn Pointer>,
+    version: Version,
+    root: Location,
+    description: Description,
+    columns: Arc<equality::Columns>,
+    history: OnceLock<history::History>,
+    current_files: Mutex<files::Current>,
+    /// What [`IcebergTable::stage`] wrote for each snapshot, to remove if it loses its race.
+    staged: Mutex<HashMap<i64, Vec<Location>>>,
+}
+
+impl IcebergTable {
+    pub fn open(env: Arc<Env>, pointer: Arc<dyn Pointer>) -> Result<Arc<Self>> {
+        let version = pointer.load(None)?;
+        Self::at(env, pointer, version, None)
+    }
+
+    fn at(
+        env: Arc<Env>,
+        pointer: Arc<dyn Pointer>,
+        version: Version,
+        earlier_files: Option<Arc<Files>>,
+    ) -> Result<Arc<Self>> {
+        let root = pointer.root(&version)?;
+        let read_only = pointer.read_only(&version).or_else(|| unwritable(&version));
+        Ok(Arc::new(Self {
+            description: describe(&version, &root, read_only),
+            columns: Arc::new(equality::Columns::new(&version.metadata)),
+            env,
+            pointer,
+            version,
+            root,
+            history: OnceLock::new(),
+            current_files: Mutex::new(files::Current::after(earlier_files)),
+            staged: Mutex::default(),
+        }))
+    }
+
+    /// The same table at a later version. It reuses the slices that did not change.
+    fn successor(&self, version: Version) -> Result<Arc<Self>> {
+        // Whoever holds the lock may be waiting on the store, and reuse is only a saving.
+        let files = self.current_files.try_lock().and_then(|current| current.latest());
+        Self::at(self.env.clone(), self.pointer.clone(), version, files)
+    }
+
+    fn reload(&self) -> Result<Option<Arc<Self>>> {
+        let version = self.pointer.load(Some(&self.version))?;
+        let changed = !Arc::ptr_eq(&version.metadata, &self.version.metadata);
+        changed.then(|| self.successor(version)).transpose()
+    }
+
+    pub fn env(&self) -> &Arc<Env> {
+        &self.env
+    }
+
+    pub fn version(&self) -> &Version {
+        &self.version
+    }
+
+    pub fn metadata(&self) -> &TableMetadata {
+        &self.version.metadata
+    }
+
+    /// Where the table's files really are.
+    pub fn root(&self) -> &Location {
+        &self.root
+    }
+
+    /// Each branch and tag, with its retention.
+    pub fn references(&self) -> &BTreeMap<String, SnapshotReference> {
+        &self.version.refs
+    }
+
+    fn snapshot(&self, id: i64) -> Result<&SnapshotRef> {
+        let found = self.metadata().snapshot_by_id(id);
+        found.ok_or_else(|| err!(NotFound, "the table has no snapshot {id}; it may have expired"))
+    }
+
+    fn spec(&self, id: i32) -> Result<&PartitionSpecRef> {
+        let found = self.metadata().partition_spec_by_id(id);
+        found.ok_or_else(|| err!(Corrupt, "the table has no partition spec {id}"))
+    }
+
+    /// A field as it was last declared, and so in its widest type, even if it has been dropped.
+    fn field(&self, id: i32) -> Option<&NestedFieldRef> {
+        self.columns.schema_with(&[id])?.field_by_id(id)
+    }
+}
+
+impl Table for IcebergTable {
+    fn description(&self) -> &Description {
+        &self.description
+    }
+
+    fn snapshots(&self) -> &[Snapshot] {
+        &self.history().snapshots
+    }
+
+    fn current(&self) -> Option<&Snapshot> {
+        self.history().get(self.metadata().current_snapshot_id()?)
+    }
+
+    fn refs(&self) -> Vec<(String, String)> {
+        let refs = self.references().iter();
+        refs.map(|(name, target)| (name.clone(), target.snapshot_id.to_string())).collect()
+    }
+
+    fn as_of(&self, time_ms: i64) -> Option<&Snapshot> {
+        let history = self.history();
+        history.get(history.reigns.iter().rfind(|reign| reign.timestamp_ms <= time_ms)?.snapshot_id)
+    }
+
+    fn contents(&self, selection: &Selection) -> Result<Arc<Contents>> {
+        let snapshot_id = match selection {
+            Selection::Current => None,
+            Selection::Snapshot(id) => {
+                Some(id.parse().map_err(|_| err!(NotFound, "the table has no snapshot {id}"))?)
+            }
+            Selection::ReadOptimized => bail!(NotFound, "only Hudi tables are read-optimized"),
+        };
+        Ok(self.files(snapshot_id)?.contents.clone())
+    }
+
+    fn former(&self, since_ms: i64, origin: Option<Origin>) -> FormerContents<'_> {
+        self.former_contents(since_ms, origin)
+    }
+
+    fn newer(&self) -> Result<Option<Arc<dyn Table>>> {
+        Ok(self.reload()?.map(|table| table as Arc<dyn Table>))
+    }
+}
+
+fn describe(version: &Version, root: &Location, read_only: Option<String>) -> Description {
+    let metadata = &version.metadata;
+    let schema = metadata.current_schema();
+    let name = |id| schema.name_by_field_id(id).unwrap_or_default().to_owned();
+    let spelling = |field: &PartitionField| match (field.transform, name(field.source_id)) {
+        (Transform::Void, _) => None,
+        (Transform::Identity, column) => Some(column),
+        (Transform::Bucket(count), column) => Some(format!("bucket({count},{column})")),
+        (Transform::Truncate(width), column) => Some(format!("truncate({width},{column})")),
+        (transform, column) => Some(format!("{transform}({column})")),
+    };
+    // Identifier fields are a set; sorting gives every mount one order.
+    let mut key: Vec<_> = schema.identifier_field_ids().collect();
+    key.sort_unstable();
+    Description {
+        format: Format::Iceberg,
+        format_version: version.format_version as u32,
+        location: root.clone(),
+        schema: schema.clone(),
+        key: key.into_iter().map(name).collect(),
+        ordering: metadata.properties().get("tarnfs.ordering").cloned(),
+        partitioning: metadata
+            .default_partition_spec()
+            .fields()
+            .iter()
+            .filter_map(spelling)
+            .collect(),
+        properties: metadata.properties().clone().into_iter().collect(),
+        read_only,
+    }
+}
+
+/// Why this metadata cannot take a commit, whatever its catalog.
+fn unwritable(version: &Version) -> Option<String> {
+    let metadata = &version.metadata;
+    let partitioning = metadata.partition_specs_iter().flat_map(|spec| spec.fields());
+    let sorting = metadata.sort_orders_iter().flat_map(|order| &order.fields);
+    let mut transforms =
+        partitioning.map(|field| field.transform).chain(sorting.map(|field| field.transform));
+    let reason = if version.format_version == FormatVersion::V1 {
+        "Iceberg format version 1 has no row-level deletes; set format-version to 2 with the engine \
+         that owns the table"
+    } else if version.altered {
+        "its metadata breaks the rules of its format version, so tarnfs cannot write it back as it \
+         is; copy its rows with `tarnfs create --from`"
+    } else if transforms.any(|transform| transform == Transform::Unknown) {
+        "it is partitioned or sorted by a transform that tarnfs does not know; write it with the \
+         engine that owns it"
+    } else if metadata.properties().contains_key("encryption.key-id") {
+        "it is encrypted; write it with the engine that owns it"
+    } else {
+        return None;
+    };
+    Some(reason.to_owned())
+}
