@@ -21,7 +21,7 @@ pub fn hadoop_number(name: &str) -> Option<u64> {
 }
 
 /// The `N` of `NNNNN-uuid.metadata.json`, which only a catalog can say is current.
-fn catalog_number(name: &str) -> Option<u64> {
+pub fn catalog_number(name: &str) -> Option<u64> {
     stem(name)?.split_once('-')?.0.parse().ok()
 }
 

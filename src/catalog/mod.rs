@@ -1,16 +1,20 @@
 //! Finding tables, and swapping an Iceberg table's metadata atomically.
 
+mod connect;
 mod encode;
 mod hadoop;
 mod metadata_name;
+pub mod metastore;
 mod path;
 mod repair;
+mod rest;
 mod version;
 
 use std::sync::Arc;
 
 use iceberg::{TableCreation, TableUpdate};
 
+pub use connect::connect;
 pub use path::PathCatalog;
 pub use version::{Landing, Version};
 

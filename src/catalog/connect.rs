@@ -1,0 +1,60 @@
+//! Choosing a catalog service by its address, and what the services share.
+
+use std::sync::Arc;
+
+use super::Catalog;
+use super::metastore::MetastoreCatalog;
+use super::rest::{Credentials, RestCatalog};
+use crate::env::Env;
+use crate::error::{Result, bail};
+use crate::store::Location;
+
+/// `warehouse` is a name or a location, and only a REST catalog knows which.
+pub fn connect(env: Arc<Env>, uri: &str, warehouse: Option<&str>) -> Result<Arc<dyn Catalog>> {
+    let roots = Roots { env, confined: warehouse.is_some() };
+    Ok(match uri.split_once("://") {
+        Some(("http" | "https", _)) => {
+            Arc::new(RestCatalog::connect(roots, uri, warehouse, Credentials::from_environment())?)
+        }
+        Some(("thrift", _)) => Arc::new(MetastoreCatalog::connect(roots, uri, warehouse)?),
+        _ => bail!(
+            Invalid,
+            "a catalog's address starts with http:// or https:// (Iceberg REST), or thrift:// (Hive Metastore)"
+        ),
+    })
+}
+
+/// Decides which of the locations that a catalog gives may be used.
+#[derive(Clone)]
+pub(super) struct Roots {
+    pub env: Arc<Env>,
+    /// A mount names a warehouse, and shows others no local file outside it. A command that
+    /// names none acts only for its own user, wherever the catalog points.
+    pub confined: bool,
+}
+
+impl Roots {
+    pub fn admit(&self, recorded: &str) -> Result<Location> {
+        if !recorded.starts_with('/') && !recorded.contains(":/") {
+            bail!(Corrupt, "the catalog gives the location {recorded:?}, which is not absolute");
+        }
+        let location = Location::parse(recorded)?;
+        if self.confined && location.local().is_some() {
+            let real = Location::given(location.as_str())?;
+            let mut allowed =
+                self.env.allowed_paths.iter().filter_map(|root| root.canonicalize().ok());
+            if !allowed.any(|root| real.local().is_some_and(|real| real.starts_with(root))) {
+                bail!(
+                    Unsupported,
+                    "the catalog names {location}, which is outside the warehouse; pass --allow-path with its directory to use it"
+                );
+            }
+        }
+        Ok(location)
+    }
+}
+
+/// Whether a catalog's name for something can also be a directory's.
+pub(super) fn is_directory_name(name: &str) -> bool {
+    !matches!(name, "" | "." | "..") && !name.contains(|it: char| it == '/' || it.is_control())
+}
