@@ -1,0 +1,174 @@
+"""Installs each engine on first use, into a directory of its own outside the checkout.
+
+`python -m engines.install NAME...` installs what the tests of those names need.
+"""
+
+import fcntl
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+TOOLS = Path(os.environ.get("TARNFS_TOOLS") or CACHE / "tarnfs-dev")
+
+ICEBERG = "1.10.1"
+HADOOP = "3.4.1"
+FLINK = "1.20.1"
+KAFKA = "4.1.1"
+DEBEZIUM = "3.4.1.Final"
+HADOOP_CLIENT = [
+    f"org.apache.hadoop:hadoop-client-api:{HADOOP}",
+    f"org.apache.hadoop:hadoop-client-runtime:{HADOOP}",
+]
+LOGGING = "org.slf4j:slf4j-simple:2.0.17"
+LOGGING_API = "org.slf4j:slf4j-api:2.0.17"
+
+
+def program(name: str, remedy: str) -> str:
+    found = shutil.which(name)
+    if found is None:
+        raise RuntimeError(f"this test needs {name}: {remedy}")
+    return found
+
+
+def conda(home: Path, packages: list[str]) -> None:
+    micromamba = program("micromamba", "see the Mamba project's installation guide")
+    create = [micromamba, "create", "--quiet", "--yes", "--prefix", str(home)]
+    subprocess.run([*create, "--channel", "conda-forge", *packages], check=True)
+
+
+def pip(home: Path, packages: list[str]) -> None:
+    install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile"]
+    subprocess.run([*install, "--target", str(home), *packages], check=True)
+
+
+def maven(home: Path, artifacts: list[str]) -> None:
+    """Copies `group:artifact:version[:classifier]` and all that they need at run time."""
+    tags = ("groupId", "artifactId", "version", "classifier")
+
+    def fields(artifact: str) -> str:
+        pairs = zip(tags, artifact.split(":"), strict=False)
+        return "".join(f"<{tag}>{value}</{tag}>" for tag, value in pairs)
+
+    home.mkdir()
+    dependencies = "".join(f"<dependency>{fields(one)}</dependency>" for one in artifacts)
+    (home / "pom.xml").write_text(
+        f"<project><modelVersion>4.0.0</modelVersion>{fields(f'tarnfs:{home.name}:1')}"
+        f"<dependencies>{dependencies}</dependencies></project>"
+    )
+    command = [
+        program("mvn", "install Maven and a JDK, version 17"),
+        "--quiet",
+        "--batch-mode",
+        f"-Dmaven.repo.local={TOOLS / 'maven'}",
+        "org.apache.maven.plugins:maven-dependency-plugin:3.8.1:copy-dependencies",
+        "-DincludeScope=runtime",
+        "-Dmdep.prependGroupId=true",
+        f"-DoutputDirectory={home}",
+    ]
+    quick_start = {"MAVEN_OPTS": "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"}
+    subprocess.run(command, check=True, cwd=home, env=quick_start | dict(os.environ))
+
+
+RECIPES: dict[str, tuple[Callable[[Path, list[str]], None], list[str]]] = {
+    "trino": (conda, ["trino-server=434"]),
+    "presto": (conda, ["presto-server=0.284"]),
+    "mysql": (conda, ["mysql-server=8", "mysql-client=8"]),
+    "pyspark": (pip, ["pyspark==3.5.7"]),
+    "kafka-client": (pip, ["confluent-kafka==2.*"]),
+    "spark-iceberg": (maven, [f"org.apache.iceberg:iceberg-spark-runtime-3.5_2.12:{ICEBERG}"]),
+    "spark-delta": (maven, ["io.delta:delta-spark_2.12:3.3.2"]),
+    "hdfs": (
+        maven,
+        [
+            *HADOOP_CLIENT,
+            f"org.apache.hadoop:hadoop-client-minicluster:{HADOOP}",
+            "junit:junit:4.13.2",
+            "org.mockito:mockito-core:4.11.0",
+            "org.slf4j:slf4j-reload4j:1.7.36",
+        ],
+    ),
+    "rest": (
+        maven,
+        [
+            LOGGING_API,
+            LOGGING,
+            *HADOOP_CLIENT,
+            f"org.apache.iceberg:iceberg-core:{ICEBERG}",
+            f"org.apache.iceberg:iceberg-core:{ICEBERG}:tests",
+            "org.eclipse.jetty:jetty-servlet:11.0.26",
+            "org.xerial:sqlite-jdbc:3.50.3.0",
+        ],
+    ),
+    "flink": (
+        maven,
+        [
+            LOGGING_API,
+            LOGGING,
+            *HADOOP_CLIENT,
+            f"org.apache.iceberg:iceberg-flink-runtime-1.20:{ICEBERG}",
+            *(
+                f"org.apache.flink:flink-{module}:{FLINK}"
+                for module in (
+                    "clients",
+                    "connector-base",
+                    "connector-datagen",
+                    "connector-files",
+                    "metrics-dropwizard",
+                    "table-api-java-bridge",
+                    "table-planner-loader",
+                    "table-runtime",
+                )
+            ),
+        ],
+    ),
+    "kafka": (
+        maven,
+        [
+            LOGGING_API,
+            LOGGING,
+            f"org.apache.kafka:kafka_2.13:{KAFKA}",
+            f"org.apache.kafka:connect-runtime:{KAFKA}",
+            f"io.debezium:debezium-connector-mysql:{DEBEZIUM}",
+        ],
+    ),
+}
+
+
+# What each test needs. They are installed first, because tests then run with no network.
+NEEDS = {
+    "hdfs": ["hdfs"],
+    "rest": ["rest"],
+    "hms": ["pyspark", "spark-iceberg", "spark-delta"],
+    "trino": ["pyspark", "trino"],
+    "presto": ["pyspark", "presto"],
+    "spark": ["pyspark", "spark-iceberg", "rest"],
+    "flink": ["flink"],
+    "kafka": ["kafka", "kafka-client", "mysql"],
+}
+
+
+def installed(name: str) -> Path:
+    """The directory that holds `name`, installed afresh if its recipe has changed."""
+    installer, packages = RECIPES[name]
+    home = TOOLS / "engines" / name
+    home.parent.mkdir(parents=True, exist_ok=True)
+    with open(home.with_suffix(".installed"), "a+") as stamp:
+        fcntl.flock(stamp, fcntl.LOCK_EX)
+        stamp.seek(0)
+        if stamp.read() != repr(packages) or not home.exists():
+            print(f"installing {name} in {home}", file=sys.stderr)
+            stamp.truncate(0)
+            shutil.rmtree(home, ignore_errors=True)
+            installer(home, packages)
+            stamp.write(repr(packages))
+    return home
+
+
+if __name__ == "__main__":
+    for test in sys.argv[1:]:
+        for needed in NEEDS.get(test, []):
+            installed(needed)

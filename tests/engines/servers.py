@@ -1,0 +1,96 @@
+"""Catalogs and stores: a Hive Metastore, an Iceberg REST catalog and HDFS."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from engines.install import installed
+from engines.process import (
+    SOURCES,
+    Server,
+    free_port,
+    java,
+    listening,
+    require_loopback_only,
+    running,
+    system_properties,
+)
+
+
+@contextmanager
+def metastore(home: Path) -> Iterator[str]:
+    """Hive's metastore from Spark's jars, on Derby. Gives its `thrift://` address."""
+    require_loopback_only()
+    port = free_port()
+    settings = {
+        "javax.jdo.option.ConnectionURL": "jdbc:derby:memory:metastore;create=true",
+        "datanucleus.schema.autoCreateAll": "true",
+        "datanucleus.connectionPoolingType": "HikariCP",
+        "hive.async.log.enabled": "false",
+        "hive.metastore.schema.verification": "false",
+        "hive.metastore.warehouse.dir": f"file:{home}/warehouse",
+    }
+    jars = installed("pyspark") / "pyspark/jars"
+    command = java([jars], *system_properties(settings), SOURCES / "Metastore.java", "-p", port)
+    with running("metastore", command, home) as server:
+        server.wait_until(lambda: listening(port))
+        yield f"thrift://127.0.0.1:{port}"
+
+
+@contextmanager
+def rest_catalog(home: Path, warehouse: Path) -> Iterator[str]:
+    """Iceberg's reference REST server. Gives its address."""
+    port = free_port()
+    arguments = [SOURCES / "RestCatalog.java", port, home / "catalog.db", f"file:{warehouse}"]
+    with running("rest", java([installed("rest")], *arguments), home) as server:
+        server.wait_until(lambda: listening(port))
+        yield f"http://127.0.0.1:{port}"
+
+
+@dataclass
+class Hdfs:
+    """A highly available name service, `hdfs://lake`. `home` holds its clients' configuration."""
+
+    server: Server
+    home: Path
+
+    def activate(self, name_node: int) -> None:
+        self.server.tell(str(name_node))
+        active = self.home / "active"
+        self.server.wait_until(lambda: active.exists() and active.read_text() == str(name_node))
+
+    def shell(self, *arguments: object) -> list[str]:
+        """The command `hadoop fs ARGUMENTS`."""
+        return java([self.home, installed("hdfs")], "org.apache.hadoop.fs.FsShell", *arguments)
+
+
+@contextmanager
+def hdfs(home: Path) -> Iterator[Hdfs]:
+    ports = [free_port(), free_port()]
+    failover = "org.apache.hadoop.hdfs.server.namenode.ha.ConfiguredFailoverProxyProvider"
+    write_site(home / "core-site.xml", {"fs.defaultFS": "hdfs://lake"})
+    write_site(
+        home / "hdfs-site.xml",
+        {
+            "dfs.nameservices": "lake",
+            "dfs.ha.namenodes.lake": "nn0,nn1",
+            "dfs.namenode.rpc-address.lake.nn0": f"127.0.0.1:{ports[0]}",
+            "dfs.namenode.rpc-address.lake.nn1": f"127.0.0.1:{ports[1]}",
+            "dfs.client.failover.proxy.provider.lake": failover,
+            "dfs.replication": "1",
+        },
+    )
+    command = java([installed("hdfs")], SOURCES / "Hdfs.java", home, *ports)
+    with running("hdfs", command, home) as server:
+        cluster = Hdfs(server, home)
+        # Clients try nn0 first, so each of them has to pass over a standby.
+        cluster.activate(1)
+        yield cluster
+
+
+def write_site(path: Path, settings: Mapping[str, str]) -> None:
+    entries = (
+        f"<property><name>{k}</name><value>{v}</value></property>" for k, v in settings.items()
+    )
+    path.write_text(f"<configuration>{''.join(entries)}</configuration>")

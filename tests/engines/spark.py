@@ -1,0 +1,51 @@
+"""A local Spark session with Hive support. A process can start only one."""
+
+import importlib
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from engines.install import installed
+from engines.process import QUICK_JVM
+
+ICEBERG_EXTENSIONS = "org.apache.iceberg.spark.extensions.IcebergSparkSessionExtensions"
+
+
+def iceberg_catalog(kind: str, uri: str) -> dict[str, str]:
+    """The settings for a catalog called `lake`, which sees other writers' commits at once."""
+    return {
+        "spark.sql.extensions": ICEBERG_EXTENSIONS,
+        "spark.sql.catalog.lake": "org.apache.iceberg.spark.SparkCatalog",
+        "spark.sql.catalog.lake.type": kind,
+        "spark.sql.catalog.lake.uri": uri,
+        "spark.sql.catalog.lake.cache-enabled": "false",
+    }
+
+
+@contextmanager
+def session(home: Path, libraries: Sequence[str], settings: Mapping[str, str]) -> Iterator[Any]:
+    """`libraries` are installed sets of jars to put on the class path."""
+    sys.path.append(str(installed("pyspark")))
+    os.environ.update(SPARK_LOCAL_IP="127.0.0.1", PYSPARK_PYTHON=sys.executable)
+    options = [*QUICK_JVM, "-Duser.timezone=UTC", f"-Dderby.system.home={home}"]
+    defaults = {
+        "spark.driver.memory": "2g",
+        "spark.driver.extraJavaOptions": " ".join(options),
+        "spark.driver.extraClassPath": ":".join(f"{installed(name)}/*" for name in libraries),
+        "spark.ui.enabled": "false",
+        "spark.ui.showConsoleProgress": "false",
+        "spark.sql.shuffle.partitions": "2",
+        "spark.sql.warehouse.dir": str(home / "spark-warehouse"),
+    }
+    builder = importlib.import_module("pyspark.sql").SparkSession.builder.master("local[2]")
+    spark = builder.config(map={**defaults, **settings}).enableHiveSupport().getOrCreate()
+    jvm = spark.sparkContext._gateway.proc
+    try:
+        yield spark
+    finally:
+        spark.stop()
+        jvm.kill()
+        jvm.wait()
