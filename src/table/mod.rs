@@ -4,6 +4,9 @@
 //! columns of all three formats.
 
 pub mod iceberg;
+pub mod delta;
+mod field_ids;
+pub mod hudi;
 mod partition;
 mod slice;
 mod snapshot;

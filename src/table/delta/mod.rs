@@ -1,0 +1,121 @@
+//! Delta tables. delta_kernel replays the log, and each data file that it lists is a slice.
+//!
+//! A snapshot's id is its version. Only the list of versions is read here, since the kernel has
+//! no cheap way to give every version's time and operation.
+
+mod files;
+mod history;
+mod kernel;
+mod schema;
+
+use std::sync::Arc;
+
+use delta_kernel::SnapshotRef;
+
+use self::history::Version;
+use self::kernel::LogEngine;
+use self::schema::Columns;
+use super::{Contents, Description, Format, Selection, Snapshot, Table};
+use crate::env::Env;
+use crate::error::{Result, bail, contain_panic, err};
+use crate::store::Location;
+
+pub fn open(env: Arc<Env>, root: Location) -> Result<Arc<dyn Table>> {
+    Ok(Arc::new(DeltaTable::load(env, root, &[])?))
+}
+
+struct DeltaTable {
+    env: Arc<Env>,
+    engine: LogEngine,
+    description: Description,
+    /// Never empty, and with no gaps.
+    versions: Vec<Version>,
+    snapshots: Vec<Snapshot>,
+    newest: SnapshotRef,
+}
+
+impl DeltaTable {
+    fn load(env: Arc<Env>, root: Location, known: &[Version]) -> Result<Self> {
+        let versions = history::read(&env, &root, known)?;
+        let engine = LogEngine::new(&env, &root)?;
+        let newest = replay(&engine, &root, versions.last().map_or(0, |last| last.number))?;
+        let columns = Columns::new(&newest)?;
+        let version = newest.table_configuration().protocol().min_reader_version();
+        let description = Description {
+            format: Format::Delta,
+            format_version: version.unsigned_abs(),
+            location: root,
+            schema: columns.schema,
+            key: Vec::new(),
+            ordering: None,
+            partitioning: columns.partitions.iter().map(|column| column.field.name.clone()).collect(),
+            properties: newest.metadata_configuration().clone().into_iter().collect(),
+            read_only: Some(
+                "tarnfs only reads Delta tables; `tarnfs create --from` makes a copy that it can write".into(),
+            ),
+        };
+        Ok(Self {
+            env,
+            engine,
+            description,
+            snapshots: history::snapshots(&versions),
+            versions,
+            newest,
+        })
+    }
+}
+
+fn replay(engine: &LogEngine, root: &Location, version: u64) -> Result<SnapshotRef> {
+    let builder = delta_kernel::Snapshot::builder_for(kernel::directory_url(root)?);
+    contain_panic(|| Ok(builder.at_version(version).build(engine)?))
+}
+
+impl Table for DeltaTable {
+    fn description(&self) -> &Description {
+        &self.description
+    }
+
+    fn snapshots(&self) -> &[Snapshot] {
+        &self.snapshots
+    }
+
+    fn contents(&self, selection: &Selection) -> Result<Arc<Contents>> {
+        let number = match selection {
+            Selection::Current => Some(self.newest.version()),
+            Selection::Snapshot(id) => id.parse().ok(),
+            Selection::ReadOptimized => {
+                bail!(NotFound, "only Hudi tables have a read-optimized form")
+            }
+        };
+        let version = self.versions.iter().rfind(|version| Some(version.number) == number);
+        let Version { number, file, .. } =
+            version.ok_or_else(|| err!(NotFound, "the log no longer has that version"))?;
+        // The file's size and time tell a table from an earlier one at the same location.
+        let key = format!("delta contents\0{}\0{}\0{}", file.location, file.size, file.modified_ms);
+        self.env.memory.memo(&key, || {
+            let root = &self.description.location;
+            let is_newest = *number == self.newest.version();
+            let snapshot =
+                if is_newest { self.newest.clone() } else { replay(&self.engine, root, *number)? };
+            let contents =
+                contain_panic(|| files::contents(&self.env, root, &self.engine, snapshot))?;
+            // A slice is mostly its path and its partition values.
+            let weight =
+                contents.slices.len() * (320 + root.as_str().len() + 128 * contents.levels.len());
+            Ok((contents, weight))
+        })
+    }
+
+    /// Looks for the next commit, and checks that the last is still there: if it is not, the
+    /// table was replaced, or its log was cleaned past it.
+    fn newer(&self) -> Result<Option<Arc<dyn Table>>> {
+        let (store, root) = (&self.env.store, &self.description.location);
+        if let Some(last) = self.versions.last()
+            && !store.exists(&history::commit_file(root, last.number + 1))?
+            && store.head(&last.file.location).is_ok_and(|file| history::is_same(&file, &last.file))
+        {
+            return Ok(None);
+        }
+        Ok(Some(Arc::new(Self::load(self.env.clone(), root.clone(), &self.versions)?)))
+    }
+}

@@ -1,0 +1,299 @@
+//! Hudi tables, read from their timeline, base files and logs.
+//!
+//! Each completed write in the active timeline is a snapshot. Rows live in file groups: at a
+//! snapshot, a group is its newest committed base file and the committed log blocks written since.
+//! A group with logs gives two slices: the base file less the rows that the logs replace or delete,
+//! and a file of the log records that win, built on first use.
+
+mod actions;
+mod config;
+mod groups;
+mod levels;
+mod listing;
+mod logs;
+mod merge;
+mod schema;
+mod slices;
+mod timeline;
+mod wire;
+
+use std::collections::{BTreeSet, HashMap};
+use std::hash::{Hash, Hasher};
+use std::sync::Arc;
+
+use xxhash_rust::xxh3::Xxh3;
+
+use self::actions::{CleanPlan, Commit};
+use self::config::Config;
+use self::groups::{Cut, Group};
+use self::listing::Partitions;
+use self::schema::Evolution;
+use self::timeline::Timeline;
+use super::field_ids::identified_schema;
+use super::{Contents, Description, Format, FormerContents, Origin, Selection, Snapshot, Table};
+use crate::env::Env;
+use crate::error::{Error, Result, err};
+use crate::store::Location;
+
+pub fn open(env: Arc<Env>, root: Location) -> Result<Arc<dyn Table>> {
+    Ok(Arc::new(HudiTable::load(env, root, None)?))
+}
+
+struct HudiTable {
+    env: Arc<Env>,
+    config: Config,
+    description: Description,
+    timeline: Timeline,
+    /// One for each of the timeline's writes.
+    commits: Vec<Arc<Commit>>,
+    partitions: Partitions,
+    groups: Vec<Group>,
+    evolution: Evolution,
+    snapshots: Vec<Snapshot>,
+    /// Tells this version of the table from every other.
+    fingerprint: u64,
+}
+
+impl HudiTable {
+    /// Reads what `earlier`, a former version of the same table, does not already know.
+    fn load(env: Arc<Env>, root: Location, earlier: Option<&Self>) -> Result<Self> {
+        let config = Config::read(&env, &root)?;
+        env.check_named(&config.history(&root), &root)?;
+        // The timeline is listed first, so that every file of its commits is there to be listed.
+        let timeline = read_timeline(&env, &config, &root)?;
+        let commits = read_commits(&env, &timeline, earlier)?;
+        let partitions = list_files(&env, &root, &timeline, &commits, earlier)?;
+        let evolves = commits.iter().any(|commit| commit.internal_schema().is_some());
+        let evolution = evolves.then(|| Evolution::read(&env, &root, &timeline)).transpose()?;
+        let mut hasher = Xxh3::new();
+        (timeline.fingerprint(), &config).hash(&mut hasher);
+        let mut table = Self {
+            description: describe(&config, root)?,
+            groups: groups::gather(&timeline, &commits, &partitions),
+            evolution: evolution.unwrap_or_default(),
+            snapshots: Vec::new(),
+            fingerprint: hasher.finish(),
+            env,
+            config,
+            timeline,
+            commits,
+            partitions,
+        };
+        table.find_archived_completions()?;
+        table.description.schema = table.columns(&table.newest())?.schema;
+        table.snapshots = table.whole_snapshots()?;
+        Ok(table)
+    }
+
+    fn root(&self) -> &Location {
+        &self.description.location
+    }
+
+    fn newest(&self) -> Cut {
+        Cut { last: self.timeline.writes.len().saturating_sub(1), without: Vec::new() }
+    }
+
+    /// A log that began before a compaction and completed after it is not in the compaction's
+    /// file. Once its commit is archived, only the timeline's history can tell.
+    fn find_archived_completions(&mut self) -> Result<()> {
+        let mut doubtful = Vec::new();
+        for group in &mut self.groups {
+            let newest = group.bases.last().map_or("", |base| &base.instant);
+            let older = group.logs.iter_mut().filter(|log| log.instant.as_str() < newest);
+            doubtful.extend(older.filter(|log| self.timeline.is_archived(&log.instant)));
+        }
+        if doubtful.is_empty() || !self.config.has_completion_times() {
+            return Ok(());
+        }
+        let instants: BTreeSet<_> = doubtful.iter().map(|log| log.instant.as_str()).collect();
+        let history = self.config.history(&self.description.location);
+        let found = actions::archived_completions(&self.env, &history, &Vec::from_iter(instants))?;
+        for log in doubtful {
+            log.completed = found.get(&log.instant).unwrap_or(&log.instant).clone();
+        }
+        Ok(())
+    }
+
+    /// The newest is listed even if it has lost a file, so that reading it says which.
+    fn whole_snapshots(&self) -> Result<Vec<Snapshot>> {
+        let writes = &self.timeline.writes;
+        let mut gap_ends = vec![0; writes.len()];
+        for gap in self.groups.iter().flat_map(|group| group.gaps(&self.timeline)) {
+            if let Some(end) = gap_ends.get_mut(gap.start) {
+                *end = gap.end.max(*end);
+            }
+        }
+        // A snapshot that follows archived commits is not a change from the one listed before it.
+        let mut archived = HashMap::<_, &str>::new();
+        let instants = self.groups.iter().flat_map(Group::instants);
+        for instant in instants.filter(|instant| self.timeline.is_archived(instant)) {
+            let last = archived.entry(self.timeline.rank(instant)).or_default();
+            *last = instant.max(last);
+        }
+        let zone = self.description.time_zone()?;
+        let (mut snapshots, mut whole_from, mut time_ms) = (Vec::new(), 0, i64::MIN);
+        for (rank, (write, commit)) in writes.iter().zip(&self.commits).enumerate() {
+            let completed = timeline::time_ms(&write.completed, zone);
+            time_ms = completed.unwrap_or(write.file.modified_ms).max(time_ms + 1);
+            whole_from = gap_ends[rank].max(whole_from);
+            if rank >= whole_from || rank + 1 == writes.len() {
+                let before = writes[..rank].last().map(|write| write.instant.as_str());
+                snapshots.push(Snapshot {
+                    id: write.instant.clone(),
+                    parent: archived.get(&Some(rank)).copied().or(before).map(str::to_owned),
+                    time_ms,
+                    operation: commit.operation().unwrap_or_else(|| write.action.clone()),
+                    counts: None,
+                    sources: Vec::new(),
+                });
+            }
+        }
+        Ok(snapshots)
+    }
+}
+
+impl Table for HudiTable {
+    fn description(&self) -> &Description {
+        &self.description
+    }
+
+    fn snapshots(&self) -> &[Snapshot] {
+        &self.snapshots
+    }
+
+    fn contents(&self, selection: &Selection) -> Result<Arc<Contents>> {
+        let cut = match selection {
+            Selection::Current | Selection::ReadOptimized => self.newest(),
+            Selection::Snapshot(id) => {
+                let offered = self.snapshots.iter().rfind(|snapshot| snapshot.id == *id);
+                let last = offered.and(self.timeline.rank(id));
+                let last =
+                    last.ok_or_else(|| err!(NotFound, "snapshot {id} was cleaned or archived"))?;
+                Cut { last, without: Vec::new() }
+            }
+        };
+        self.contents_at(&cut, *selection != Selection::ReadOptimized)
+    }
+
+    /// Goes by when the timeline's files were written. Instants are in a zone that the table does
+    /// not record, and before Hudi 1.0 they do not tell the order in which writes completed.
+    fn former(&self, since_ms: i64, _origin: Option<Origin>) -> FormerContents<'_> {
+        let writes = self.timeline.writes.iter().enumerate().rev();
+        let mut recent: Vec<_> =
+            writes.filter(|(_, write)| write.file.modified_ms >= since_ms).collect();
+        recent.sort_by_key(|(_, write)| std::cmp::Reverse(write.file.modified_ms));
+        let cuts = recent.into_iter().scan(self.newest(), |cut, (_, write)| {
+            cut.without.push(write.instant.clone());
+            while let Some(at) =
+                cut.without.iter().position(|instant| self.timeline.rank(instant) == Some(cut.last))
+            {
+                cut.without.swap_remove(at);
+                cut.last = cut.last.checked_sub(1)?;
+            }
+            Some(cut.clone())
+        });
+        // One that the cleaner has cut short has no paths left to find.
+        Box::new(cuts.map(|cut| self.contents_at(&cut, true)).filter(|contents| {
+            !contents.as_ref().is_err_and(|error| error.kind() == crate::error::ErrorKind::NotFound)
+        }))
+    }
+
+    fn newer(&self) -> Result<Option<Arc<dyn Table>>> {
+        let timeline = read_timeline(&self.env, &self.config, self.root())?;
+        if timeline.fingerprint() == self.timeline.fingerprint() {
+            return Ok(None);
+        }
+        Ok(Some(Arc::new(Self::load(self.env.clone(), self.root().clone(), Some(self))?)))
+    }
+}
+
+fn describe(config: &Config, location: Location) -> Result<Description> {
+    let ordering = config.ordering();
+    let by_event_time = merge::Rules::new(config).map_or(true, |rules| rules.orders_base);
+    let mut properties = config.properties.clone();
+    properties.remove("hoodie.table.create.schema");
+    Ok(Description {
+        format: Format::Hudi,
+        format_version: config.version,
+        location,
+        schema: identified_schema(Vec::new())?,
+        key: config.key(),
+        ordering: (by_event_time && !ordering.is_empty()).then(|| ordering.join(",")),
+        partitioning: config.partition_fields().into_iter().map(|(name, _)| name).collect(),
+        properties,
+        read_only: Some(
+            "tarnfs only reads Hudi tables; `tarnfs create --from` makes a copy that it can write"
+                .into(),
+        ),
+    })
+}
+
+fn read_timeline(env: &Env, config: &Config, root: &Location) -> Result<Timeline> {
+    Ok(Timeline::new(env.store.list(&config.timeline(root))?.files))
+}
+
+fn read_commits(
+    env: &Env,
+    timeline: &Timeline,
+    earlier: Option<&HudiTable>,
+) -> Result<Vec<Arc<Commit>>> {
+    let known = |write: &timeline::Write| {
+        let earlier = earlier?;
+        earlier.timeline.write(&write.instant).filter(|same| same.file.size == write.file.size)?;
+        earlier.commits.get(earlier.timeline.rank(&write.instant)?).cloned()
+    };
+    let mut commits = Vec::<Arc<Commit>>::new();
+    // A few at a time, so that only a few copies of the schema are held at once.
+    for writes in timeline.writes.chunks(256) {
+        let read = |write| match known(write) {
+            Some(commit) => Ok(commit),
+            None => Commit::read(env, &write.file.location).map(Arc::new),
+        };
+        for mut commit in env.parallel_io(writes.iter().collect(), read)? {
+            if let (Some(commit), Some(before)) = (Arc::get_mut(&mut commit), commits.last()) {
+                commit.share_schemas(before);
+            }
+            commits.push(commit);
+        }
+    }
+    Ok(commits)
+}
+
+fn list_files(
+    env: &Env,
+    root: &Location,
+    timeline: &Timeline,
+    commits: &[Arc<Commit>],
+    earlier: Option<&HudiTable>,
+) -> Result<Partitions> {
+    let earlier = earlier.filter(|earlier| timeline.only_adds_to(&earlier.timeline));
+    let writes = timeline.writes.iter().zip(commits);
+    let new = writes.filter(|(write, _)| {
+        earlier.is_none_or(|earlier| earlier.timeline.write(&write.instant).is_none())
+    });
+    let named =
+        new.flat_map(|(_, commit)| commit.written()).map(|(partition, _)| partition).collect();
+    let mut partitions = match earlier {
+        Some(earlier) => earlier.partitions.relist(env, root, &named)?,
+        None => Partitions::list(env, root, &named)?,
+    };
+    for (instant, clean) in &timeline.cleans {
+        let done_before_listing = match earlier {
+            Some(earlier) => earlier.timeline.cleans.get(instant).is_some_and(|clean| clean.done),
+            None => clean.done,
+        };
+        if let Some(plan) = clean.plan.as_ref().filter(|_| !done_before_listing) {
+            partitions.clean(&CleanPlan::read(env, &plan.location)?);
+        }
+    }
+    Ok(partitions)
+}
+
+impl From<wire::Fault> for Error {
+    fn from(fault: wire::Fault) -> Self {
+        match fault {
+            wire::Fault::Malformed(cause) => err!(Corrupt, "cannot be decoded: {cause}"),
+            wire::Fault::Unsupported(what) => err!(Unsupported, "{what} is not supported"),
+        }
+    }
+}
