@@ -11,5 +11,6 @@ mod scan;
 mod store;
 mod stored;
 mod table;
+mod view;
 
 fn main() {}
