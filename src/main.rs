@@ -7,6 +7,7 @@ mod env;
 mod error;
 mod memory;
 mod metrics;
+mod render;
 mod scan;
 mod store;
 mod stored;

@@ -60,6 +60,14 @@ impl Metrics {
         })
     }
 
+    /// How many times a histogram was observed, over all labels.
+    pub fn observations(&self, name: &str) -> u64 {
+        let families = self.families.lock();
+        let all = families.get(name).into_iter().flat_map(BTreeMap::values);
+        all.map(|series| if let Series::Histogram { count, .. } = series { *count } else { 0 })
+            .sum()
+    }
+
     pub fn render(&self) -> String {
         let mut text = String::new();
         for (name, family) in self.families.lock().iter() {

@@ -1,8 +1,13 @@
 //! Slices to live rows, and the difference between two snapshots.
 
+mod changes;
+mod net;
+
 use std::sync::Arc;
 
 use iceberg::spec::SchemaRef;
+
+pub use changes::Changes;
 
 use crate::env::Env;
 use crate::error::Result;

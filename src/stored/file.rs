@@ -27,6 +27,9 @@ pub struct StoredFile {
     footer: Arc<Footer>,
 }
 
+/// A span to fetch, and the blocks in it.
+type Request<'a> = (Range<u64>, Vec<(Range<u64>, Claim<'a>)>);
+
 #[derive(Clone)]
 enum Source {
     Local(Location),
@@ -134,7 +137,7 @@ impl StoredFile {
             .flat_map(|&(group, column)| blocks(self.chunk_range(group, column)))
             .collect();
         wanted.sort_by_key(|block| block.start);
-        let mut requests: Vec<(Range<u64>, Vec<(Range<u64>, Claim)>)> = Vec::new();
+        let mut requests: Vec<Request> = Vec::new();
         // Fetching more would evict blocks before they are read.
         let mut room = self.env.cache.capacity() / 4;
         for block in wanted {

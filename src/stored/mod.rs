@@ -53,3 +53,17 @@ pub fn writer<W: Write + Send>(
     let options = options.with_parquet_schema(parquet_schema(&schema)?);
     Ok(ArrowWriter::try_new_with_options(out, schema, options)?)
 }
+
+/// Writes batches of a schema's rows as one file.
+pub fn write_all(
+    out: impl Write + Send,
+    schema: &iceberg::spec::Schema,
+    batches: Batches,
+) -> Result<()> {
+    let mut writer = writer(out, arrow_schema(schema)?, writer_properties().build())?;
+    for batch in batches {
+        writer.write(&batch?)?;
+    }
+    writer.close()?;
+    Ok(())
+}

@@ -10,6 +10,7 @@ pub mod hudi;
 mod partition;
 mod slice;
 mod snapshot;
+mod time;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -21,6 +22,7 @@ use serde::Serialize;
 pub use partition::{Level, level_value, parse_level};
 pub use slice::{Base, Contents, DeadRows, Derived, Slice};
 pub use snapshot::{Counts, Snapshot, Source};
+pub use time::snapshot_at;
 
 use crate::error::{Result, err};
 use crate::store::Location;
@@ -137,5 +139,11 @@ pub trait Table: Send + Sync {
         let by_directory = || by_id(name.split_once("Z-")?.1).filter(|found| found.name() == name);
         let by_ref = || by_id(&self.refs().into_iter().find(|(named, _)| named == name)?.1);
         by_id(name).or_else(by_directory).or_else(by_ref)
+    }
+
+    /// [`Table::find`], failing with `NotFound`.
+    fn require(&self, name: &str) -> Result<&Snapshot> {
+        self.find(name)
+            .ok_or_else(|| err!(NotFound, "there is no snapshot {name:?}; it may have expired"))
     }
 }

@@ -30,6 +30,7 @@ impl Contents {
     }
 }
 
+#[derive(Clone)]
 pub struct Slice {
     pub base: Base,
     /// Rows in the base file, dead ones included, where metadata says.
@@ -88,6 +89,11 @@ impl Slice {
     pub fn id(&self) -> String {
         let dead = self.dead.as_ref().map(|dead| dead.id()).unwrap_or_default();
         format!("{}\0{dead}", self.base.id())
+    }
+
+    /// How many rows are live, where metadata gives it exactly.
+    pub fn live_count(&self) -> Option<u64> {
+        self.rows?.checked_sub(self.dead.as_ref().map_or(Some(0), |dead| dead.count())?)
     }
 
     /// Reads the base file's footer.

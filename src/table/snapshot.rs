@@ -21,6 +21,27 @@ impl Snapshot {
         let time = DateTime::from_timestamp_millis(self.time_ms).unwrap_or_default();
         format!("{}-{}", time.format("%Y%m%dT%H%M%S%.3fZ"), self.id)
     }
+
+    /// Whether its format promises that it only moved rows between files.
+    pub fn keeps_rows(&self) -> bool {
+        matches!(self.operation.as_str(), "replace" | "OPTIMIZE" | "compact" | "cluster")
+    }
+
+    /// Its line of `history.jsonl`.
+    pub fn history_line(&self) -> serde_json::Value {
+        let time = DateTime::from_timestamp_millis(self.time_ms).unwrap_or_default();
+        let mut line = serde_json::json!({
+            "snapshot": self.name(),
+            "id": self.id,
+            "time": time.to_rfc3339_opts(chrono::SecondsFormat::Millis, true),
+            "operation": self.operation,
+        });
+        if let (Some(counts), Some(line)) = (self.counts, line.as_object_mut()) {
+            line.extend(serde_json::json!(counts).as_object().cloned().unwrap_or_default());
+            line.insert("sources".to_owned(), serde_json::json!(self.sources));
+        }
+        line
+    }
 }
 
 /// What a drop's rows did.
@@ -43,4 +64,15 @@ pub struct Source {
     pub name: String,
     pub sha256: String,
     pub uid: u32,
+}
+
+impl std::fmt::Display for Counts {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Self { inserted, updated, deleted, stale, unmatched } = self;
+        write!(out, "{inserted} inserted, {updated} updated, {deleted} deleted")?;
+        let mut rare = [(stale, "stale"), (unmatched, "unmatched")]
+            .into_iter()
+            .filter(|(count, _)| **count > 0);
+        rare.try_for_each(|(count, word)| write!(out, ", {count} {word}"))
+    }
 }

@@ -1,0 +1,48 @@
+//! Rows as one file: the `.csv`, `.jsonl`, `.xlsx` and `.parquet` forms, and what `cat` prints.
+
+mod text;
+mod value;
+mod xlsx;
+
+use std::io::Write;
+
+use iceberg::spec::Schema;
+
+pub use text::{csv_header, csv_rows, json_rows};
+pub use xlsx::check_fits;
+
+use crate::env::Env;
+use crate::error::Result;
+use crate::stored::{self, Batches};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Form {
+    Csv,
+    Jsonl,
+    Parquet,
+    Xlsx,
+}
+
+impl Form {
+    pub fn from_suffix(suffix: &str) -> Option<Self> {
+        clap::ValueEnum::from_str(suffix, false).ok()
+    }
+
+    pub fn write(
+        self,
+        env: &Env,
+        schema: &Schema,
+        batches: Batches,
+        out: &mut (dyn Write + Send),
+    ) -> Result<()> {
+        match self {
+            Self::Csv => {
+                out.write_all(csv_header(schema).as_bytes())?;
+                text::write_rows(env, batches, csv_rows, out)
+            }
+            Self::Jsonl => text::write_rows(env, batches, json_rows, out),
+            Self::Parquet => stored::write_all(out, schema, batches),
+            Self::Xlsx => xlsx::write(env, schema, batches, out),
+        }
+    }
+}

@@ -1,0 +1,119 @@
+//! CSV and JSON Lines.
+
+use std::io::Write;
+
+use arrow::array::RecordBatch;
+use iceberg::spec::Schema;
+
+use super::value::{Column, json_object};
+use crate::env::Env;
+use crate::error::Result;
+use crate::stored::Batches;
+
+/// RFC 4180's line ending.
+const CRLF: &str = "\r\n";
+
+/// Spells a few batches at once on every core, and writes them in order.
+pub fn write_rows(
+    env: &Env,
+    mut batches: Batches,
+    spell: fn(&RecordBatch) -> Result<String>,
+    out: &mut dyn Write,
+) -> Result<()> {
+    loop {
+        let some = batches.by_ref().take(env.threads.min(8) * 2).collect::<Result<Vec<_>>>()?;
+        if some.is_empty() {
+            return Ok(());
+        }
+        for text in env.parallel(some, |batch| spell(&batch))? {
+            out.write_all(text.as_bytes())?;
+        }
+    }
+}
+
+pub fn csv_header(schema: &Schema) -> String {
+    let names = schema.as_struct().fields().iter().map(|field| {
+        let mut name = field.name.clone();
+        quote_from(0, &mut name);
+        name
+    });
+    names.collect::<Vec<_>>().join(",") + CRLF
+}
+
+/// Null is an empty field and the empty string is `""`, which the csv crate cannot tell apart.
+pub fn csv_rows(batch: &RecordBatch) -> Result<String> {
+    let columns = Column::named(batch.schema_ref().fields(), batch.columns())?;
+    let mut out = String::new();
+    for row in 0..batch.num_rows() {
+        for (index, (_, column)) in columns.iter().enumerate() {
+            if index > 0 {
+                out.push(',');
+            }
+            if !column.is_null(row) {
+                let start = out.len();
+                column.text(row, &mut out)?;
+                quote_from(start, &mut out);
+            }
+        }
+        out.push_str(CRLF);
+    }
+    Ok(out)
+}
+
+pub fn json_rows(batch: &RecordBatch) -> Result<String> {
+    let columns = Column::named(batch.schema_ref().fields(), batch.columns())?;
+    let mut out = String::new();
+    for row in 0..batch.num_rows() {
+        json_object(&columns, row, &mut out)?;
+        out.push('\n');
+    }
+    Ok(out)
+}
+
+/// Quotes the field that starts at `start`, if a reader could take it for anything else.
+fn quote_from(start: usize, out: &mut String) {
+    let field = &out[start..];
+    let special = field.bytes().any(|byte| matches!(byte, b',' | b'"' | b'\r' | b'\n'));
+    if special || field.is_empty() || field.trim() != field {
+        let quoted = format!("\"{}\"", field.replace('"', "\"\""));
+        out.replace_range(start.., &quoted);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use arrow::array::{ArrayRef, Float64Array, StringArray};
+
+    use super::*;
+
+    fn batch() -> RecordBatch {
+        let text: ArrayRef =
+            Arc::new(StringArray::from(vec![None, Some(""), Some("a,\"b\""), Some("inf")]));
+        let number = Arc::new(Float64Array::from(vec![
+            Some(0.1),
+            Some(f64::NAN),
+            Some(f64::NEG_INFINITY),
+            None,
+        ]));
+        RecordBatch::try_from_iter([("t", text), ("n", number)]).unwrap()
+    }
+
+    #[test]
+    fn csv_tells_null_from_the_empty_string() {
+        let expected = ",0.1\r\n\"\",NaN\r\n\"a,\"\"b\"\"\",-Infinity\r\ninf,\r\n";
+        assert_eq!(csv_rows(&batch()).unwrap(), expected);
+    }
+
+    #[test]
+    fn json_quotes_what_is_not_a_number() {
+        let lines = [
+            r#"{"t":null,"n":0.1}"#,
+            r#"{"t":"","n":"NaN"}"#,
+            r#"{"t":"a,\"b\"","n":"-Infinity"}"#,
+            r#"{"t":"inf","n":null}"#,
+        ];
+        assert_eq!(json_rows(&batch()).unwrap().lines().collect::<Vec<_>>(), lines);
+    }
+}

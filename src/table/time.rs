@@ -1,0 +1,90 @@
+//! The times that `as-of/` and `--as-of` take.
+
+use chrono::{DateTime, MappedLocalTime, NaiveDate, NaiveDateTime, TimeDelta, TimeZone};
+use chrono_tz::Tz;
+
+use super::{Snapshot, Table};
+use crate::error::{Result, bail, err};
+
+/// ISO 8601's extended and basic forms, and Hudi's instants.
+const FORMATS: [&str; 8] = [
+    "%Y-%m-%dT%H:%M:%S%.f",
+    "%Y-%m-%d %H:%M:%S%.f",
+    "%Y-%m-%dT%H:%M",
+    "%Y-%m-%d %H:%M",
+    "%Y%m%dT%H%M%S%.f",
+    "%Y%m%dT%H%M",
+    "%Y%m%d%H%M%S",
+    "%Y%m%d%H%M%S%3f",
+];
+
+/// The snapshot that was current at a time. `NotFound` says why there is none.
+pub fn snapshot_at<'a>(table: &'a dyn Table, text: &str, now_ms: i64) -> Result<&'a Snapshot> {
+    let time_ms = parse(text, table.description().time_zone()?)?;
+    if time_ms > now_ms {
+        bail!(NotFound, "{text} is in the future");
+    }
+    table
+        .as_of(time_ms)
+        .ok_or_else(|| err!(NotFound, "{text} is before the table's retained history"))
+}
+
+fn parse(text: &str, zone: Tz) -> Result<i64> {
+    let with_offset = |format: &&str| DateTime::parse_from_str(text, &format!("{format}%#z")).ok();
+    if let Some(time) = FORMATS.iter().find_map(with_offset) {
+        return Ok(time.timestamp_millis());
+    }
+    if let Some(local) =
+        FORMATS.iter().find_map(|format| NaiveDateTime::parse_from_str(text, format).ok())
+    {
+        return match zone.from_local_datetime(&local) {
+            MappedLocalTime::Single(time) => Ok(time.timestamp_millis()),
+            _ => bail!(Invalid, "the clocks in {zone} skipped or repeated {text}; add an offset"),
+        };
+    }
+    // Where the clocks skip midnight, the day starts an hour later.
+    let start = |day: NaiveDate| {
+        (0..2).find_map(|hour| {
+            zone.from_local_datetime(&(NaiveDateTime::from(day) + TimeDelta::hours(hour)))
+                .earliest()
+        })
+    };
+    let day = ["%Y-%m-%d", "%Y%m%d"]
+        .iter()
+        .find_map(|format| NaiveDate::parse_from_str(text, format).ok());
+    let time = day.and_then(start).map(|time| time.timestamp_millis());
+    time.ok_or_else(|| {
+        err!(
+            NotFound,
+            "{text:?} is not a time like 2025-01-15, 2025-01-15T10:30:00Z or 20250115103000"
+        )
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_time_without_an_offset_is_in_the_tables_zone() {
+        let utc = |text| DateTime::parse_from_rfc3339(text).unwrap().timestamp_millis();
+        for (text, expected) in [
+            ("2025-01-15", "2025-01-14T23:00:00Z"),
+            ("20250115", "2025-01-14T23:00:00Z"),
+            ("20250115103000", "2025-01-15T09:30:00Z"),
+            ("20250115103000250", "2025-01-15T09:30:00.250Z"),
+            ("2025-01-15T10:30", "2025-01-15T09:30:00Z"),
+            ("2025-01-15T10:30:00.5Z", "2025-01-15T10:30:00.500Z"),
+            ("2025-01-15 10:30:00-05:00", "2025-01-15T15:30:00Z"),
+            ("20250115T103000.123Z", "2025-01-15T10:30:00.123Z"),
+        ] {
+            assert_eq!(parse(text, chrono_tz::Europe::Oslo).unwrap(), utc(expected), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_repeated_hour_is_refused() {
+        let error = parse("2025-10-26T02:30", chrono_tz::Europe::Oslo).unwrap_err();
+        assert!(error.to_string().contains("add an offset"), "{error}");
+    }
+}
