@@ -1,0 +1,67 @@
+"""Fixtures for every test. A test that cannot run says why, and in CI that is a failure."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from harness.minio import Minio
+from harness.product import Tarnfs
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome = "failed"
+        report.longrepr = f"skipped in CI: {report.longrepr}"
+    return report
+
+
+@pytest.fixture
+def tarnfs(tmp_path):
+    """The binary, run in the test's directory."""
+    runner = Tarnfs(tmp_path)
+    yield runner
+    runner.close()
+
+
+@pytest.fixture
+def warehouse(tmp_path):
+    """An empty local warehouse, `wh` in the test's directory."""
+    (tmp_path / "wh").mkdir()
+    return tmp_path / "wh"
+
+
+@pytest.fixture(scope="session")
+def minio(tmp_path_factory):
+    """One MinIO for all tests. A test that stops a server starts its own."""
+    if not shutil.which("minio"):
+        pytest.skip("minio is not on the PATH; scripts/test installs it")
+    server = Minio(tmp_path_factory.mktemp("minio"))
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def bucket(tarnfs, minio):
+    """The URL of an empty bucket that `tarnfs` has the keys to."""
+    tarnfs.env |= minio.env()
+    return minio.bucket()
+
+
+@pytest.fixture(params=["disk", "s3"])
+def any_warehouse(request):
+    """An empty warehouse on each store in turn, and the MinIO that holds it or None."""
+    if request.param == "disk":
+        return str(request.getfixturevalue("warehouse")), None
+    return request.getfixturevalue("bucket") + "/wh", request.getfixturevalue("minio")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of public tables and Parquet files."""
+    folder = Path(os.environ.get("TARNFS_SHARED", Path(__file__).parents[2] / "shared")).resolve()
+    if not (folder / "tables").is_dir():
+        pytest.skip(f"the public test files are not in {folder}")
+    return folder

@@ -1,0 +1,1 @@
+"""What the tests and benchmarks share: the binary, mounts, MinIO and other people's readers."""
