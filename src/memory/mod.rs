@@ -97,6 +97,13 @@ impl Memory {
         self.kept.lock().values.get(&key)?.0.clone().downcast().ok()
     }
 
+    /// Drops a value that will not be wanted again, sparing those that will.
+    pub fn forget<T>(&self, key: &str) {
+        let mut kept = self.kept.lock();
+        let forgotten = kept.values.pop(&hash::<T>(key));
+        kept.bytes -= forgotten.as_ref().map_or(0, |(_, bytes)| *bytes);
+    }
+
     pub fn insert<T: Any + Send + Sync>(&self, key: &str, value: Arc<T>, bytes: usize) {
         let (key, bytes) = (hash::<T>(key), bytes + ENTRY_OVERHEAD);
         // Declared first, so that large values are freed after the lock is released.

@@ -40,7 +40,7 @@ pub fn write(
     workbook.set_properties(
         &DocProperties::new().set_creation_datetime(&ExcelDateTime::from_ymd(2000, 1, 1)?),
     );
-    let sheet = workbook.add_worksheet_with_constant_memory();
+    let sheet = workbook.add_worksheet_with_constant_memory()?;
     sheet.set_freeze_panes(1, 0)?;
     for (column, field) in (0..).zip(schema.as_struct().fields()) {
         sheet.set_column_width(column, 20)?.write_string_with_format(
