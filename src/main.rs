@@ -5,6 +5,7 @@ mod catalog;
 mod clock;
 mod env;
 mod error;
+mod input;
 mod memory;
 mod metrics;
 mod render;

@@ -4,7 +4,7 @@ mod batches;
 mod conform;
 mod constant;
 mod file;
-mod footer;
+pub mod footer;
 mod mapping;
 mod schema;
 mod thrift_check;

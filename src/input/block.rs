@@ -1,0 +1,237 @@
+//! Rows as a file holds them, before any is matched to a table or converted.
+//!
+//! Every text format reduces to [`Cells`], so one converter serves CSV, JSON and xlsx. Parquet
+//! stays in Arrow arrays.
+
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, AsArray};
+use arrow::buffer::{BooleanBuffer, NullBuffer};
+use serde_json::value::RawValue;
+
+use super::Presence;
+use crate::error::{Result, err};
+
+pub struct Block {
+    pub columns: Vec<Column>,
+    pub rows: usize,
+    pub lines: Lines,
+}
+
+pub struct Column {
+    pub name: String,
+    pub values: Values,
+}
+
+pub enum Values {
+    Text(Cells),
+    Typed(ArrayRef),
+    /// Sixteen bytes a value, which the file says are UUIDs. Arrow's type does not.
+    Uuids(ArrayRef),
+}
+
+impl Values {
+    pub fn len(&self) -> usize {
+        match self {
+            Self::Text(cells) => cells.len(),
+            Self::Typed(array) | Self::Uuids(array) => array.len(),
+        }
+    }
+
+    pub fn presence(&self) -> Presence {
+        match self {
+            Self::Text(cells) if cells.spans.iter().any(|span| span.kind == Kind::Absent) => {
+                let present = cells.spans.iter().map(|span| span.kind != Kind::Absent);
+                Presence::Some(present.collect::<BooleanBuffer>())
+            }
+            _ => Presence::All,
+        }
+    }
+
+    pub fn first_value(&self) -> Option<usize> {
+        match self {
+            Self::Text(cells) => cells.iter().position(|cell| !cell.is_null()),
+            Self::Typed(array) | Self::Uuids(array) => match array.logical_nulls() {
+                Some(nulls) => nulls.valid_indices().next(),
+                None => (!array.is_empty()).then_some(0),
+            },
+        }
+    }
+}
+
+/// How a file wrote a value, which decides how its text is read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// A JSON row without this member.
+    Absent,
+    Null,
+    /// A CSV field, which may be any type, spelled as a person would.
+    Field,
+    /// Text in a format that has other types too.
+    Text,
+    /// A JSON or Parquet number: its point is a decimal point.
+    Number,
+    /// A spreadsheet's number: a double, of which the spreadsheet shows 15 digits.
+    SheetNumber,
+    Boolean,
+    /// A JSON array or object.
+    Json,
+}
+
+#[derive(Clone, Copy)]
+pub struct Cell<'a> {
+    pub kind: Kind,
+    pub text: &'a str,
+}
+
+impl Cell<'_> {
+    pub fn is_null(&self) -> bool {
+        matches!(self.kind, Kind::Absent | Kind::Null)
+    }
+
+    /// Whether a person may have chosen its decimal mark.
+    pub fn is_spelled(&self) -> bool {
+        matches!(self.kind, Kind::Field | Kind::Text)
+    }
+}
+
+/// Offsets are 32 bits: a block's text is a part and a record at most.
+#[derive(Clone, Copy)]
+pub struct Span {
+    pub start: u32,
+    pub end: u32,
+    pub kind: Kind,
+}
+
+/// One column's values as ranges of a text, which the columns of a CSV block share.
+pub struct Cells {
+    pub text: Arc<String>,
+    pub spans: Vec<Span>,
+}
+
+impl Cells {
+    pub fn len(&self) -> usize {
+        self.spans.len()
+    }
+
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = Cell<'_>> {
+        let text = self.text.as_str();
+        self.spans.iter().map(move |span| Cell {
+            kind: span.kind,
+            text: text.get(span.start as usize..span.end as usize).unwrap_or_default(),
+        })
+    }
+
+    pub fn nulls(&self) -> Option<NullBuffer> {
+        let valid = |span: &Span| !matches!(span.kind, Kind::Absent | Kind::Null);
+        (!self.spans.iter().all(valid)).then(|| self.spans.iter().map(valid).collect())
+    }
+
+    /// The values of a string array.
+    pub fn of_strings(array: &dyn Array, kind: Kind) -> Option<Self> {
+        let mut cells = CellsBuilder::default();
+        for text in array.as_string_opt::<i32>()? {
+            cells.push_option(kind, text);
+        }
+        Some(cells.finish())
+    }
+}
+
+#[derive(Default)]
+pub struct CellsBuilder {
+    text: String,
+    spans: Vec<Span>,
+}
+
+impl CellsBuilder {
+    pub fn len(&self) -> usize {
+        self.spans.len()
+    }
+
+    pub fn push(&mut self, kind: Kind, text: &str) {
+        let start = self.text.len() as u32;
+        self.text.push_str(text);
+        self.spans.push(Span { start, end: self.text.len() as u32, kind });
+    }
+
+    pub fn push_option(&mut self, kind: Kind, text: Option<&str>) {
+        self.push(if text.is_some() { kind } else { Kind::Null }, text.unwrap_or_default());
+    }
+
+    pub fn push_json(&mut self, value: &RawValue) -> Result<()> {
+        let json = value.get();
+        match json.as_bytes().first() {
+            Some(b'"') if json.contains('\\') => {
+                let text: String = serde_json::from_str(json)
+                    .map_err(|_| err!(Invalid, "a \\u escape is half of a character"))?;
+                self.push(Kind::Text, &text);
+            }
+            Some(b'"') => self.push(Kind::Text, json.get(1..json.len() - 1).unwrap_or_default()),
+            Some(b'[' | b'{') => self.push(Kind::Json, json),
+            Some(b't' | b'f') => self.push(Kind::Boolean, json),
+            Some(b'n') => self.push(Kind::Null, ""),
+            _ => self.push(Kind::Number, json),
+        }
+        Ok(())
+    }
+
+    /// Adds cells with no text until there are `len`.
+    pub fn pad(&mut self, len: usize, kind: Kind) {
+        if self.len() < len {
+            self.spans.resize(len, Span { start: 0, end: 0, kind });
+        }
+    }
+
+    pub fn finish(self) -> Cells {
+        Cells { text: Arc::new(self.text), spans: self.spans }
+    }
+}
+
+/// Where each row is in its file, counted from 1, for messages.
+#[derive(Clone, Debug)]
+pub struct Lines {
+    word: &'static str,
+    numbers: Numbers,
+}
+
+#[derive(Clone, Debug)]
+enum Numbers {
+    From(u64),
+    Listed(Arc<[u64]>),
+}
+
+impl Lines {
+    /// Consecutive rows of a format that has no lines.
+    pub fn rows_from(first: u64) -> Self {
+        Self { word: "row", numbers: Numbers::From(first) }
+    }
+
+    pub(super) fn listed(word: &'static str, numbers: &[u64]) -> Self {
+        Self { word, numbers: Numbers::Listed(numbers.into()) }
+    }
+
+    pub fn get(&self, row: usize) -> u64 {
+        match &self.numbers {
+            Numbers::From(first) => first + row as u64,
+            Numbers::Listed(numbers) => numbers.get(row).copied().unwrap_or_default(),
+        }
+    }
+
+    /// `line 7`, or `row 7` in Parquet and xlsx.
+    pub fn name(&self, row: usize) -> String {
+        format!("{} {}", self.word, self.get(row))
+    }
+
+    pub(super) fn filter(&self, kept: &BooleanBuffer) -> Self {
+        Self::listed(self.word, &kept.set_indices().map(|row| self.get(row)).collect::<Vec<_>>())
+    }
+}
+
+/// A value as a message shows it: quoted, escaped and short.
+pub fn shown(text: &str) -> String {
+    const CHARACTERS: usize = 80;
+    match text.char_indices().nth(CHARACTERS) {
+        Some((end, _)) => format!("{:?}...", &text[..end]),
+        None => format!("{text:?}"),
+    }
+}

@@ -1,0 +1,162 @@
+//! Chooses types for columns that no table has yet, from every row of a file.
+
+mod shape;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use chrono_tz::Tz;
+use iceberg::spec::{
+    ListType, MapType, NestedField, NestedFieldRef, PrimitiveType, Schema, StructType, Type,
+};
+
+use self::shape::{Members, Shape};
+use super::block::{Block, CellsBuilder, Kind, Values, shown};
+use super::names::{self, Names};
+use super::settings::Settings;
+use super::source::Expected;
+use super::value::Rules;
+use super::{Input, Target, limits, refusal};
+use crate::env::Env;
+use crate::error::{Result, bail, contain_panic};
+
+/// The schema of a table that the file, and others like it, can be dropped into. Every column is
+/// optional. Nanosecond types are chosen only if the property `format-version` is 3.
+pub fn infer(
+    env: &Arc<Env>,
+    input: &Input,
+    properties: &BTreeMap<String, String>,
+) -> Result<Schema> {
+    let settings = Settings::parse(properties)?;
+    let expected = Arc::new(Expected { names: Names::default(), key: Vec::new(), settings });
+    let has_nanos = properties.get("format-version").is_some_and(|version| version == "3");
+    let columns = contain_panic(|| new_columns(env, input, &expected, has_nanos));
+    let columns = columns.map_err(|error| refusal(error, &input.name))?;
+    if columns.shapes.is_empty() {
+        bail!(Invalid, "{}: the file has no columns to make a table of", input.name);
+    }
+    let fields = Numbering { last_id: 0, has_nanos }.fields(columns.shapes);
+    Ok(Schema::builder().with_fields(fields).build()?)
+}
+
+/// The table's schema with the file's new columns, if the table takes them and there are any.
+/// A column with no value yet is left until a file shows its type.
+pub fn widened(
+    env: &Arc<Env>,
+    input: &Input,
+    target: &Target,
+    last_column_id: i32,
+) -> Result<Option<Schema>> {
+    let expected = target.expected()?;
+    if !expected.settings.auto_add {
+        return Ok(None);
+    }
+    let mut input = input.clone();
+    input.levels.retain(|(name, _)| !target.is_transform_level(name));
+    let columns = contain_panic(|| new_columns(env, &input, &expected, false));
+    let mut shapes = columns.map_err(|error| refusal(error, &input.name))?.shapes;
+    shapes.retain(|(_, shape)| !matches!(shape, Shape::Unknown));
+    if shapes.is_empty() {
+        return Ok(None);
+    }
+    limits::check_columns(expected.names.fields.len() + shapes.len())?;
+    let fields = Numbering { last_id: last_column_id, has_nanos: false }.fields(shapes);
+    Ok(Some(target.schema.as_ref().clone().into_builder().with_fields(fields).build()?))
+}
+
+/// The shapes of the columns, in the file or its path, that the table lacks.
+fn new_columns(
+    env: &Env,
+    input: &Input,
+    expected: &Arc<Expected>,
+    has_nanos: bool,
+) -> Result<Members> {
+    let (source, rules) = super::open(input, expected, Tz::UTC)?;
+    let (ragged, rules) = (source.ragged, Arc::new(rules));
+    let (shared_rules, shared) = (rules.clone(), expected.clone());
+    let work = move |block| shapes(&block, &shared.names, &shared_rules, has_nanos).map(Some);
+    let mut columns = Members::default();
+    for found in super::decode(env, source, work)? {
+        let (found, declared) = found?;
+        columns.merge(found);
+        limits::check_columns(columns.shapes.len())?;
+        if declared || (!ragged && columns.shapes.is_empty()) {
+            break;
+        }
+    }
+    for (name, text) in input.levels.iter().filter(|(name, _)| is_new(name, &expected.names)) {
+        let mut cells = CellsBuilder::default();
+        cells.push_option(Kind::Field, text.as_deref());
+        let shape = Shape::of_column(&Values::Text(cells.finish()), &rules, has_nanos);
+        columns.add(name, shape.map_err(|refusal| refusal.at("the path", name))?);
+    }
+    Ok(columns)
+}
+
+fn is_new(name: &str, table: &Names) -> bool {
+    table.find(name).is_none() && !names::is_index(name) && !names::is_marker(name)
+}
+
+/// The block's new columns, and whether the file declares their types, so that it has no more
+/// to tell.
+fn shapes(block: &Block, table: &Names, rules: &Rules, has_nanos: bool) -> Result<(Members, bool)> {
+    let mut members = Members::default();
+    for column in block.columns.iter().filter(|column| is_new(&column.name, table)) {
+        let shape = Shape::of_column(&column.values, rules, has_nanos);
+        let before = members.shapes.len();
+        members.add(&column.name, shape.map_err(|r| r.in_file(&block.lines, &column.name))?);
+        if members.shapes.len() == before {
+            bail!(Invalid, "column {} is given twice; rename or remove one", shown(&column.name));
+        }
+    }
+    let declared = block.columns.iter().any(|column| !matches!(column.values, Values::Text(_)));
+    Ok((members, declared))
+}
+
+/// Makes fields of shapes, with ids in Iceberg's order: a struct's own before those inside them.
+struct Numbering {
+    last_id: i32,
+    has_nanos: bool,
+}
+
+impl Numbering {
+    fn take_ids(&mut self, count: usize) -> i32 {
+        self.last_id += count as i32;
+        self.last_id + 1 - count as i32
+    }
+
+    fn fields(&mut self, shapes: Vec<(String, Shape)>) -> Vec<NestedFieldRef> {
+        let ids = self.take_ids(shapes.len())..;
+        let field =
+            |(id, (name, shape))| NestedField::optional(id, name, self.choose(shape)).into();
+        ids.zip(shapes).map(field).collect()
+    }
+
+    fn choose(&mut self, shape: Shape) -> Type {
+        use PrimitiveType as P;
+        Type::Primitive(match shape {
+            Shape::Exactly(exact) => exact,
+            Shape::Number(numbers) => numbers.choose(),
+            Shape::Moment { has_time: false, .. } => P::Date,
+            Shape::Moment { has_offset: false, has_nanos: false, .. } => P::Timestamp,
+            Shape::Moment { has_nanos: false, .. } => P::Timestamptz,
+            Shape::Moment { has_offset: false, .. } if self.has_nanos => P::TimestampNs,
+            Shape::Moment { .. } if self.has_nanos => P::TimestamptzNs,
+            Shape::List(element) => {
+                let id = self.take_ids(1);
+                let element = NestedField::list_element(id, self.choose(*element), false);
+                return Type::List(ListType::new(element.into()));
+            }
+            Shape::Map(key, value) => {
+                let id = self.take_ids(2);
+                let key = NestedField::map_key_element(id, self.choose(*key));
+                let value = NestedField::map_value_element(id + 1, self.choose(*value), false);
+                return Type::Map(MapType::new(key.into(), value.into()));
+            }
+            Shape::Struct(members) if !members.shapes.is_empty() => {
+                return Type::Struct(StructType::new(self.fields(members.shapes)));
+            }
+            Shape::Unknown | Shape::Blank | Shape::Moment { .. } | Shape::Struct(_) => P::String,
+        })
+    }
+}

@@ -1,0 +1,308 @@
+//! What a column's values have in common, and the type that holds them and rows to come.
+
+use std::collections::HashMap;
+
+use arrow::datatypes::{DataType, TimeUnit};
+use iceberg::spec::PrimitiveType;
+use serde_json::value::RawValue;
+
+use crate::error::{Result, bail};
+use crate::input::block::{Cell, CellsBuilder, Kind, Values, shown};
+use crate::input::object::Object;
+use crate::input::value::number::{self, Digits};
+use crate::input::value::{Fault, Refusal, Rules, calendar, text};
+use crate::input::{limits, names};
+
+#[derive(Clone, Default)]
+pub enum Shape {
+    /// No value yet.
+    #[default]
+    Unknown,
+    /// Only words such as `NA`: text, unless other values say otherwise.
+    Blank,
+    Number(Numbers),
+    Moment {
+        has_time: bool,
+        has_offset: bool,
+        has_nanos: bool,
+    },
+    /// A type that needs nothing more said of it.
+    Exactly(PrimitiveType),
+    List(Box<Shape>),
+    Map(Box<Shape>, Box<Shape>),
+    Struct(Members),
+}
+
+const TEXT: Shape = Shape::Exactly(PrimitiveType::String);
+
+/// Named shapes in the order first seen. Names that differ only in case are one.
+#[derive(Clone, Default)]
+pub struct Members {
+    pub shapes: Vec<(String, Shape)>,
+    positions: HashMap<String, usize>,
+}
+
+impl Members {
+    pub fn add(&mut self, name: &str, shape: Shape) {
+        let position = *self.positions.entry(names::fold(name)).or_insert(self.shapes.len());
+        match self.shapes.get_mut(position) {
+            Some((_, known)) => known.merge(shape),
+            None => self.shapes.push((name.trim().to_owned(), shape)),
+        }
+    }
+
+    pub fn merge(&mut self, other: Self) {
+        other.shapes.into_iter().for_each(|(name, shape)| self.add(&name, shape));
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Numbers {
+    whole_digits: u32,
+    /// The fewest and the most decimal places written.
+    places: (u32, u32),
+    significant_digits: u32,
+    /// An exponent, NaN or infinity was seen.
+    floating: bool,
+    fits_long: bool,
+}
+
+impl Numbers {
+    const FLOATING: Self = Self {
+        whole_digits: 0,
+        places: (0, 0),
+        significant_digits: 0,
+        floating: true,
+        fits_long: false,
+    };
+
+    fn of(digits: &Digits) -> Self {
+        let (whole, places) = (digits.whole.trim_start_matches('0').len(), digits.fraction.len());
+        let fits = |value| i64::try_from(value).is_ok();
+        Self {
+            whole_digits: whole as u32,
+            places: (places as u32, places as u32),
+            significant_digits: match whole {
+                0 => digits.fraction.trim_start_matches('0').len() as u32,
+                _ => (whole + places) as u32,
+            },
+            floating: digits.exponent.is_some(),
+            fits_long: places == 0 && (whole < 19 || digits.scaled(0).is_ok_and(fits)),
+        }
+    }
+
+    fn merge(self, other: Self) -> Self {
+        Self {
+            whole_digits: self.whole_digits.max(other.whole_digits),
+            places: (self.places.0.min(other.places.0), self.places.1.max(other.places.1)),
+            significant_digits: self.significant_digits.max(other.significant_digits),
+            floating: self.floating || other.floating,
+            fits_long: self.fits_long && other.fits_long,
+        }
+    }
+
+    /// Fractions are decimals, so that money stays exact. Where all have the same places, their
+    /// writer fixes that many; where they vary, a later row may well have more.
+    pub fn choose(self) -> PrimitiveType {
+        /// More places than this is the noise of a double, not an amount.
+        const ROOMY_SCALE: u32 = 9;
+        /// Room for amounts 10,000 times the largest seen.
+        const SPARE_DIGITS: u32 = 4;
+        let (fewest, most) = self.places;
+        let fixed = most == 0 || (fewest == most && most >= 2);
+        let scale = if fixed { most } else { most.max(ROOMY_SCALE) };
+        let digits = self.whole_digits + scale;
+        if self.floating || (most > ROOMY_SCALE && self.significant_digits <= 17) {
+            PrimitiveType::Double
+        } else if self.fits_long {
+            PrimitiveType::Long
+        } else if digits > 38 {
+            PrimitiveType::String
+        } else {
+            // Up to 18 digits are stored as 64-bit integers, which every engine reads faster.
+            let small = scale <= 4 && digits + SPARE_DIGITS <= 18;
+            PrimitiveType::Decimal { precision: if small { 18 } else { 38 }, scale }
+        }
+    }
+}
+
+impl Shape {
+    pub fn merge(&mut self, other: Self) {
+        match (&mut *self, other) {
+            (_, Self::Unknown) => {}
+            (Self::Unknown | Self::Blank, other) => *self = other,
+            (_, Self::Blank) => {}
+            (Self::Number(known), Self::Number(other)) => *known = known.merge(other),
+            (
+                Self::Moment { has_time, has_offset, has_nanos },
+                Self::Moment { has_time: time, has_offset: offset, has_nanos: nanos },
+            ) => {
+                *has_time |= time;
+                *has_offset |= offset;
+                *has_nanos |= nanos;
+            }
+            (Self::Exactly(known), Self::Exactly(other)) if *known == other => {}
+            (Self::List(known), Self::List(other)) => known.merge(*other),
+            (Self::Map(..), Self::Map(..)) => {}
+            // An object with this many names is keyed by data, and is kept as its JSON text.
+            (Self::Struct(known), Self::Struct(other))
+                if known.shapes.len() < limits::COLUMNS / 10 =>
+            {
+                known.merge(other)
+            }
+            _ => *self = TEXT,
+        }
+    }
+
+    pub fn of_column(values: &Values, rules: &Rules, has_nanos: bool) -> Result<Self, Refusal> {
+        let cells = match values {
+            Values::Text(cells) => cells,
+            Values::Uuids(_) => return Ok(Self::Exactly(PrimitiveType::Uuid)),
+            Values::Typed(array) => {
+                return Self::declared(array.data_type(), has_nanos)
+                    .map_err(|e| Refusal::new(0, e));
+            }
+        };
+        let mut shape = Self::Unknown;
+        for (row, cell) in cells.iter().enumerate() {
+            shape.merge(Self::of_cell(cell, rules).map_err(|why| Refusal::new(row, why))?);
+            if matches!(shape, Self::Exactly(PrimitiveType::String)) {
+                break;
+            }
+        }
+        Ok(shape)
+    }
+
+    fn of_cell(cell: Cell, rules: &Rules) -> Result<Self> {
+        let word = cell.text.trim();
+        let is_truth = || ["true", "false"].iter().any(|truth| truth.eq_ignore_ascii_case(word));
+        Ok(match cell.kind {
+            Kind::Absent | Kind::Null => Self::Unknown,
+            Kind::Boolean => Self::Exactly(PrimitiveType::Boolean),
+            Kind::Json => Self::of_json(cell.text, rules)?,
+            Kind::Number => Self::of_number(cell.text),
+            Kind::SheetNumber => match Self::of_number(&number::as_sheet_shows(cell.text)) {
+                // A sheet does not keep the zeros that end a fraction, so places say little.
+                Self::Number(numbers) => {
+                    Self::Number(Numbers { places: (0, numbers.places.1), ..numbers })
+                }
+                other => other,
+            },
+            _ if text::says_null(cell) => Self::Blank,
+            Kind::Field if is_truth() => Self::Exactly(PrimitiveType::Boolean),
+            Kind::Field if number::is_not_finite(word) => Self::Number(Numbers::FLOATING),
+            Kind::Field if !is_code(word) => match number::plain(cell, rules) {
+                Ok(plain) => Self::of_number(&plain),
+                Err(fault @ Fault::OpenMark) => {
+                    bail!(
+                        Invalid,
+                        "{} {}",
+                        shown(word),
+                        fault.explain(&PrimitiveType::Double.into())
+                    )
+                }
+                Err(_) => Self::of_words(word),
+            },
+            Kind::Field | Kind::Text => Self::of_words(word),
+        })
+    }
+
+    fn of_number(text: &str) -> Self {
+        Digits::parse(text).map_or(TEXT, |digits| Self::Number(Numbers::of(&digits)))
+    }
+
+    /// Eight digits may be a date, but are more often an id.
+    fn of_words(text: &str) -> Self {
+        match calendar::parse(text) {
+            Ok(written) if !number::all_digits(text) => Self::Moment {
+                has_time: written.time.is_some(),
+                has_offset: written.time.is_some_and(|time| time.offset.is_some()),
+                has_nanos: written.time.is_some_and(|time| time.nanos % 1_000 != 0),
+            },
+            _ => match calendar::parse_time(text) {
+                // `12:30` and `3:16` may as well be a score or a verse.
+                Ok(time) if text.len() >= 8 && time.offset.is_none() && time.nanos % 1_000 == 0 => {
+                    Self::Exactly(PrimitiveType::Time)
+                }
+                _ => TEXT,
+            },
+        }
+    }
+
+    fn of_json(json: &str, rules: &Rules) -> Result<Self> {
+        let of_value = |value: &RawValue| {
+            let mut cells = CellsBuilder::default();
+            cells.push_json(value)?;
+            cells
+                .finish()
+                .iter()
+                .next()
+                .map_or(Ok(Self::Unknown), |cell| Self::of_cell(cell, rules))
+        };
+        if json.starts_with('[') {
+            let mut element = Self::Unknown;
+            for value in serde_json::from_str::<Vec<&RawValue>>(json)? {
+                element.merge(of_value(value)?);
+            }
+            return Ok(Self::List(Box::new(element)));
+        }
+        let mut members = Members::default();
+        for (name, value) in serde_json::from_str::<Object>(json)?.0 {
+            members.add(&name, of_value(value)?);
+        }
+        Ok(Self::Struct(members))
+    }
+
+    /// A Parquet column keeps its type. pandas writes nanoseconds whether it has any or not, so
+    /// they are kept only if the table's format version has a type for them.
+    fn declared(data_type: &DataType, keep_nanos: bool) -> Result<Self> {
+        use {DataType as D, PrimitiveType as P};
+        let inner = |data_type| Self::declared(data_type, keep_nanos).map(Box::new);
+        Ok(Self::Exactly(match data_type {
+            D::Null => return Ok(Self::Unknown),
+            D::Boolean => P::Boolean,
+            D::Int8 | D::Int16 | D::Int32 | D::UInt8 | D::UInt16 => P::Int,
+            D::Int64 | D::UInt32 => P::Long,
+            D::UInt64 => P::Decimal { precision: 20, scale: 0 },
+            D::Float16 | D::Float32 => P::Float,
+            D::Float64 => P::Double,
+            D::Decimal128(precision, scale @ 0..=38) | D::Decimal256(precision, scale @ 0..=38) => {
+                P::Decimal { precision: (*precision).min(38).into(), scale: *scale as u32 }
+            }
+            D::Utf8 => P::String,
+            D::Binary => P::Binary,
+            D::FixedSizeBinary(size) => P::Fixed(*size as u64),
+            D::Date32 => P::Date,
+            D::Time32(_) | D::Time64(_) => P::Time,
+            D::Timestamp(unit, zone) => {
+                let has_nanos = keep_nanos && *unit == TimeUnit::Nanosecond;
+                return Ok(Self::Moment { has_time: true, has_offset: zone.is_some(), has_nanos });
+            }
+            D::List(element) => return Ok(Self::List(inner(element.data_type())?)),
+            D::Map(entry, _) => match *inner(entry.data_type())? {
+                Self::Struct(Members { shapes, .. }) if shapes.len() == 2 => {
+                    return Ok(Self::Map(shapes[0].1.clone().into(), shapes[1].1.clone().into()));
+                }
+                _ => bail!(Invalid, "the map has no values"),
+            },
+            D::Struct(fields) => {
+                let mut members = Members::default();
+                for field in fields {
+                    members.add(field.name(), *inner(field.data_type())?);
+                }
+                return Ok(Self::Struct(members));
+            }
+            other => bail!(Invalid, "no table type holds {other}; cast it when writing"),
+        }))
+    }
+}
+
+/// Digits that would not come back from a number as they were written: `007`, a phone number
+/// such as `+4722`, or a part number such as `12E4`.
+fn is_code(text: &str) -> bool {
+    let has_leading_zero = matches!(text.as_bytes(), [b'0', b'0'..=b'9', ..]);
+    let is_whole = !text.contains(['.', ',']);
+    let has_bare_exponent = text.contains(['e', 'E']) && !text.contains(['+', '-']);
+    has_leading_zero
+        || (is_whole && (text.starts_with('+') || text.contains(' ') || has_bare_exponent))
+}

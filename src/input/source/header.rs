@@ -1,0 +1,129 @@
+//! Finds the header of a CSV file or a sheet, past any title or export details above it.
+//!
+//! The header is the record that names the most of the table's columns. Records above it are
+//! dropped, so each must be plainly not a row: a row lost in silence is worse than a refusal.
+
+use std::collections::HashMap;
+
+use crate::error::{Result, bail};
+use crate::input::block::{Cells, Column, Lines, Values, shown};
+use crate::input::limits;
+use crate::input::names::{self, Names};
+use crate::input::value::calendar;
+
+/// One of a file's first records that is not blank.
+pub struct Record {
+    pub line: u64,
+    pub fields: Vec<String>,
+}
+
+impl Record {
+    pub fn filled(&self) -> impl Iterator<Item = &str> {
+        self.fields.iter().map(|field| field.trim()).filter(|field| !field.is_empty())
+    }
+}
+
+/// Which record is the header, and how sure that is: a reading with a greater score is better.
+#[derive(Clone, Copy)]
+pub struct Found {
+    pub index: usize,
+    pub score: Score,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Score {
+    /// The table's columns that it names.
+    pub known: usize,
+    /// The records that have as many fields, if that is more than one.
+    alike: usize,
+    pub filled: usize,
+}
+
+pub fn find(records: &[Record], names: &Names) -> Option<Found> {
+    let known = |record: &Record| record.filled().filter(|name| names.find(name).is_some()).count();
+    let best = records.iter().map(known).max()?;
+    let mut widths: HashMap<usize, usize> = HashMap::new();
+    for record in records {
+        *widths.entry(record.fields.len()).or_default() += 1;
+    }
+    let index = if best > 0 {
+        records.iter().position(|record| known(record) == best)?
+    } else {
+        // With no names to go by, it is the first record that is shaped like the rows.
+        let (width, _) = widths.iter().max_by_key(|(width, count)| (**count, **width))?;
+        let most = records.iter().map(|record| record.filled().count()).max()?;
+        let is_whole = |r: &Record| r.fields.len() >= *width && r.filled().count() * 2 > most;
+        records.iter().position(is_whole).unwrap_or(0)
+    };
+    let header = records.get(index)?;
+    let alike = widths.get(&header.fields.len()).filter(|_| header.fields.len() > 1);
+    let (alike, filled) = (alike.copied().unwrap_or(0), header.filled().count());
+    Some(Found { index, score: Score { known: best, alike, filled } })
+}
+
+/// The names of a file's columns, by position. An empty one has no name.
+pub struct Header {
+    pub names: Vec<String>,
+}
+
+impl Header {
+    /// `word` is what the format calls a record's place: a line or a row.
+    pub fn new(records: &[Record], found: Found, table: &Names, word: &str) -> Result<Self> {
+        let Some((header, above)) = records.get(..=found.index).and_then(<[_]>::split_last) else {
+            bail!(Invalid, "the file has no header");
+        };
+        limits::check_columns(header.fields.len())?;
+        if found.score.known == 0 && !table.fields.is_empty() {
+            bail!(
+                Invalid,
+                "{word} {}: {} names none of the table's columns ({}); begin with a header that does",
+                header.line,
+                shown(&header.fields.join(",")),
+                table.listed()
+            );
+        }
+        if let Some(record) = above.iter().find(|record| may_be_row(record, header)) {
+            bail!(
+                Invalid,
+                "{word} {}: {} looks like a row, but the header is below it on {word} {}; \
+                 remove it, or move the header up",
+                record.line,
+                shown(&record.fields.join(",")),
+                header.line
+            );
+        }
+        let mut names: Vec<_> = header.fields.iter().map(|name| name.trim().to_owned()).collect();
+        if let Some(first) = names.first_mut().filter(|first| first.is_empty()) {
+            *first = names::INDEX.into();
+        }
+        Ok(Self { names })
+    }
+
+    /// Names each column. One with no name may be there only as long as it is empty.
+    pub fn columns(&self, cells: Vec<Cells>, lines: &Lines) -> Result<Vec<Column>> {
+        let mut columns = Vec::with_capacity(cells.len());
+        for (position, cells) in cells.into_iter().enumerate() {
+            if let Some(name) = self.names.get(position).filter(|name| !name.is_empty()) {
+                columns.push(Column { name: name.clone(), values: Values::Text(cells) });
+            } else if let Some((row, cell)) =
+                cells.iter().enumerate().find(|(_, cell)| !cell.text.trim().is_empty())
+            {
+                bail!(
+                    Invalid,
+                    "{}, column {}: {} has no name above it in the header; name or remove it",
+                    lines.name(row),
+                    position + 1,
+                    shown(cell.text)
+                );
+            }
+        }
+        Ok(columns)
+    }
+}
+
+fn may_be_row(record: &Record, header: &Record) -> bool {
+    let is_value = |text: &str| text.parse::<f64>().is_ok() || calendar::parse(text).is_ok();
+    let (filled, named) = (record.filled().count(), header.filled().count());
+    let starts_with_value = record.filled().next().is_some_and(is_value);
+    record.fields.len() >= header.fields.len() && (filled * 2 > named || starts_with_value)
+}
