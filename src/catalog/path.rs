@@ -8,7 +8,7 @@ use super::hadoop::{self, ConditionalWrites, PathPointer};
 use super::{Catalog, Entry, Pointer, metadata_name};
 use crate::env::Env;
 use crate::error::{Result, bail};
-use crate::store::Location;
+use crate::store::{Listing, Location};
 
 pub struct PathCatalog {
     env: Arc<Env>,
@@ -63,7 +63,16 @@ impl PathCatalog {
             return Ok((true, marks.map(str::to_owned).collect()));
         }
         let listing = self.env.store.list(directory)?;
-        Ok((!listing.directories.is_empty() || !listing.files.is_empty(), listing.directories))
+        if !listing.directories.is_empty() || !listing.files.is_empty() {
+            return Ok((true, listing.directories));
+        }
+        // Hadoop leaves an object to stand for an empty directory, which only its parent lists.
+        let may_be_marked = directory.local().is_none() && *directory != self.root;
+        let siblings =
+            may_be_marked.then(|| self.env.store.list(&directory.parent())).transpose()?;
+        let is_marked =
+            |siblings: Listing| siblings.directories.iter().any(|name| name == directory.name());
+        Ok((siblings.is_some_and(is_marked), Vec::new()))
     }
 }
 

@@ -32,7 +32,7 @@ pub(super) fn parse(json: &[u8]) -> Result<(TableMetadata, FormatVersion, bool)>
     }
     altered |= drop_orphaned_voids(&mut table);
     altered |= columns.need_version_3 && stated < FormatVersion::V3;
-    // Version 1's own parser drops branches and tags, and the later ones can hold all that it can.
+    // Version 2 can hold all that version 1 can, so one set of repairs serves both.
     let read_as =
         if columns.need_version_3 { FormatVersion::V3 } else { stated.max(FormatVersion::V2) };
     table.insert("format-version".to_owned(), json!(read_as as u8));

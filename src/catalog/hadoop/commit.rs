@@ -136,20 +136,22 @@ impl PathPointer {
             Some(_) => asked.into_iter().map(ask).collect(),
             None => self.env.parallel_io(asked, ask),
         }?;
+        next.stamp = answers[0];
         if answers[1..] == [base.stamp, None, None] {
-            next.stamp = answers[0];
             return Ok(true);
         }
         let newest = self.list_and_read(Some(next))?;
         if newest.location == next.location {
-            next.stamp = newest.stamp;
             return Ok(true);
         }
-        match newest.landing(&self.env, base, updates) {
-            Landing::Landed => Ok(true),
-            Landing::Lost => Ok(false),
-            Landing::NotYet | Landing::Unknown => self.has_heir(base, next, number, updates),
-        }
+        let landed = match newest.landing(&self.env, base, updates) {
+            Landing::Landed => true,
+            Landing::Lost => false,
+            Landing::NotYet | Landing::Unknown => self.has_heir(base, next, number, updates)?,
+        };
+        // By now its name may be a late writer's, so the next refresh must not follow from it.
+        next.stamp = None;
+        Ok(landed)
     }
 
     /// Asks the version after ours, when the newest no longer remembers.
@@ -161,7 +163,7 @@ impl PathPointer {
         updates: &[TableUpdate],
     ) -> Result<bool> {
         for gzip in [false, true] {
-            if let Some(heir) = if_found(Version::read(&self.env, &self.file(number + 1, gzip)))? {
+            if let Some(heir) = if_found(self.read(&self.file(number + 1, gzip)))? {
                 let parent_ms =
                     heir.metadata.metadata_log().last().map(|parent| parent.timestamp_ms);
                 return match heir.landing(&self.env, base, updates) {

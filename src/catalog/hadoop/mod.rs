@@ -55,6 +55,11 @@ impl PathPointer {
         self.directory().join(&hadoop_name(number, gzip))
     }
 
+    fn read(&self, location: &Location) -> Result<Version> {
+        self.env.check_named(location, &self.root)?;
+        Version::read(&self.env, location)
+    }
+
     fn stamp(&self, location: &Location) -> Result<Option<Stamp>> {
         Ok(if_found(self.env.store.head(location))?.map(|file| (file.size, file.modified_ms)))
     }
@@ -78,7 +83,7 @@ impl PathPointer {
         let mut last = first;
         while self.env.store.exists(&self.file(last + 1, gzip))? {
             last += 1;
-            if last - first > MAX_STEPS {
+            if last - first > MAX_STEPS || self.env.store.exists(&self.file(last, !gzip))? {
                 return Ok(None);
             }
         }
@@ -87,7 +92,7 @@ impl PathPointer {
         }
         let newest = match last == first {
             true => Some(known.clone()),
-            false => if_found(Version::read(&self.env, &self.file(last, gzip)))?,
+            false => if_found(self.read(&self.file(last, gzip)))?,
         };
         Ok(if self.still_stands(known)? { newest } else { None })
     }
@@ -111,7 +116,7 @@ impl PathPointer {
             }
             let read = |candidate: &(Location, Stamp)| match is_known(candidate) {
                 Some(known) => Ok(known.clone()),
-                None => Version::read(&self.env, &candidate.0),
+                None => self.read(&candidate.0),
             };
             let versions = if_found(candidates.iter().map(read).collect::<Result<Vec<_>>>())?;
             let newest =

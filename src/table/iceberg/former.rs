@@ -10,7 +10,7 @@ use iceberg::spec::{ManifestContentType, Operation, SnapshotRef, Struct};
 
 use super::layout::Layout;
 use super::{IcebergTable, summary};
-use crate::error::{ErrorKind, Result};
+use crate::error::Result;
 use crate::table::{FormerContents, Origin};
 
 /// How many snapshots are tried for a view whose name does not lead straight to one.
@@ -43,12 +43,7 @@ impl IcebergTable {
         let pairs = snapshots
             .into_iter()
             .flat_map(move |id| layouts.clone().into_iter().map(move |layout| (id, layout)));
-        let contents =
-            pairs.map(|(id, layout)| Ok(self.files_under(id, &layout)?.contents.clone()));
-        // Another engine's expiry may have taken a snapshot's files.
-        Box::new(contents.filter(|found: &Result<_>| {
-            !found.as_ref().is_err_and(|error| error.kind() == ErrorKind::NotFound)
-        }))
+        Box::new(pairs.map(|(id, layout)| Ok(self.files_under(id, &layout)?.contents.clone())))
     }
 
     /// The snapshots that have been current since a time, oldest first.

@@ -2,19 +2,14 @@
 
 use std::sync::Arc;
 
-use iceberg::spec::{
-    Literal, MappedField, NameMapping, PartitionField, PartitionSpec, Schema, SchemaRef, Struct,
-    Transform,
-};
+use iceberg::spec::{Literal, PartitionField, PartitionSpec, Schema, SchemaRef, Struct, Transform};
 use xxhash_rust::xxh3::xxh3_128;
 
-use super::IcebergTable;
 use super::partition::{retype, spell};
+use super::{IcebergTable, name_mapping};
 use crate::error::{Result, err};
-use crate::stored::{Mapping, StoredNames};
+use crate::stored::Mapping;
 use crate::table::Level;
-
-const NAME_MAPPING: &str = "schema.name-mapping.default";
 
 pub(super) struct Layout {
     /// Equal for layouts that make the same slice of the same files.
@@ -59,10 +54,9 @@ impl IcebergTable {
             levels.pop();
             fields.pop();
         }
-        let names = self.metadata().properties().get(NAME_MAPPING);
+        let names = name_mapping::stored_names(self.metadata())?;
         let facts = format!("{}{levels:?}{fields:?}{names:?}", schema.schema_id());
         let facts = facts + &serde_json::to_string(schema.as_struct())?;
-        let names = names.map(|text| stored_names(text)).transpose()?;
         Ok(Layout {
             id: xxh3_128(facts.as_bytes()),
             schema: schema.clone(),
@@ -125,19 +119,4 @@ fn level(field: &PartitionField, schema: &Schema) -> Level {
         name.push('_');
     }
     Level { name, column: None }
-}
-
-fn stored_names(text: &str) -> Result<StoredNames> {
-    fn add(field: &MappedField, names: &mut StoredNames) {
-        if let Some(id) = field.field_id() {
-            names.insert(id, field.names().to_vec());
-        }
-        field.fields().iter().for_each(|child| add(child, names));
-    }
-    let mapping: NameMapping = serde_json::from_str(text).map_err(|cause| {
-        err!(Corrupt, "the property {NAME_MAPPING} is not a name mapping: {cause}")
-    })?;
-    let mut names = StoredNames::new();
-    mapping.fields().iter().for_each(|field| add(field, &mut names));
-    Ok(names)
 }

@@ -21,11 +21,14 @@ mod manifest;
 mod manifest_list;
 mod manifest_writer;
 mod merge;
+mod name_mapping;
 mod partition;
 mod paths;
 mod puffin;
 mod stage;
 mod summary;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, OnceLock};
