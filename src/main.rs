@@ -2,6 +2,7 @@
 
 mod cache;
 mod catalog;
+mod cli;
 mod clock;
 mod env;
 mod error;
@@ -13,6 +14,13 @@ mod scan;
 mod store;
 mod stored;
 mod table;
+mod tree;
 mod view;
+mod warehouse;
 
-fn main() {}
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+fn main() -> std::process::ExitCode {
+    cli::main()
+}

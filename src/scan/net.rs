@@ -97,7 +97,7 @@ impl Net {
                 .take()
                 .map(Ok)
                 .or_else(|| files.pop().map(|(pile, file)| Pile::load(&self.env, pile, file)))?;
-            Some(pile.and_then(|pile| {
+            Some(pile.map(|pile| {
                 for file in pile.files {
                     files.push((Pile::new(pile.depth + 1, pile.limit), file));
                 }
@@ -105,7 +105,7 @@ impl Net {
                     .chunks(BATCH_ROWS)
                     .map(|changes| self.batch(changes))
                     .collect();
-                Ok(Box::new(batches.into_iter()) as Batches)
+                Box::new(batches.into_iter()) as Batches
             }))
         }))
     }

@@ -3,10 +3,10 @@
 //! Format code only produces slices. Iceberg's schema type, with its field ids, describes the
 //! columns of all three formats.
 
-pub mod iceberg;
 pub mod delta;
 mod field_ids;
 pub mod hudi;
+pub mod iceberg;
 mod partition;
 mod slice;
 mod snapshot;

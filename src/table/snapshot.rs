@@ -24,7 +24,10 @@ impl Snapshot {
 
     /// Whether its format promises that it only moved rows between files.
     pub fn keeps_rows(&self) -> bool {
-        matches!(self.operation.as_str(), "replace" | "OPTIMIZE" | "compact" | "cluster")
+        matches!(
+            self.operation.as_str(),
+            "replace" | "OPTIMIZE" | "compact" | "log_compact" | "cluster"
+        )
     }
 
     /// Its line of `history.jsonl`.

@@ -1,0 +1,178 @@
+//! The arguments that commands share: which table, and what tarnfs may use to work on it.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use bytesize::ByteSize;
+use nix::sys::statfs::{FUSE_SUPER_MAGIC, statfs};
+
+use crate::cache::Cache;
+use crate::catalog::{self, Catalog, PathCatalog};
+use crate::clock::Clock;
+use crate::env::Env;
+use crate::error::{ErrorKind, Result, bail, err};
+use crate::memory::Memory;
+use crate::metrics::Metrics;
+use crate::store::{Location, Store};
+use crate::tree::CONTROL;
+use crate::warehouse::{OpenTable, Settings, Warehouse};
+
+/// Below this, the program's own size would break the limit.
+const LEAST_MEMORY: ByteSize = ByteSize::mib(64);
+/// How many processes of one user can each have a default cache at once.
+const DEFAULT_CACHES: usize = 256;
+
+/// A catalog, and a table's path in it.
+type Place = (Arc<Env>, Arc<dyn Catalog>, Vec<String>);
+
+#[derive(clap::Args, Clone)]
+pub struct EnvArgs {
+    /// Where to keep what can be rebuilt [default: a free directory in ~/.cache/tarnfs]
+    #[arg(long, value_name = "DIR")]
+    pub cache_dir: Option<PathBuf>,
+    /// The most disk that the cache may use
+    #[arg(long, value_name = "SIZE", default_value = "10GiB")]
+    pub cache_size: ByteSize,
+    /// The most memory that tarnfs may use
+    #[arg(long, value_name = "SIZE", default_value = "1GiB")]
+    pub memory_limit: ByteSize,
+    /// A local directory outside the warehouse whose files tables may name
+    #[arg(long, value_name = "DIR")]
+    pub allow_path: Vec<PathBuf>,
+}
+
+#[derive(clap::Args)]
+pub struct TableArgs {
+    /// The table's location, its directory in a mount, or with --catalog its name
+    pub table: String,
+    /// An Iceberg REST catalog (http:// or https://) or a Hive Metastore (thrift://)
+    #[arg(long, value_name = "URI")]
+    pub catalog: Option<String>,
+    /// The warehouse to ask the catalog for
+    #[arg(long, requires = "catalog")]
+    pub warehouse: Option<String>,
+    #[command(flatten)]
+    pub env: EnvArgs,
+}
+
+impl EnvArgs {
+    /// The directory that holds the cache.
+    pub fn cache_root(&self) -> PathBuf {
+        let home = || std::env::home_dir().unwrap_or_else(std::env::temp_dir).join(".cache");
+        let base = || {
+            std::env::var_os("XDG_CACHE_HOME")
+                .filter(|path| !path.is_empty())
+                .map_or_else(home, PathBuf::from)
+        };
+        self.cache_dir.clone().unwrap_or_else(|| base().join("tarnfs"))
+    }
+
+    pub fn env(&self, warehouse: &Location) -> Result<Arc<Env>> {
+        self.env_reading(warehouse.local())
+    }
+
+    fn env_reading(&self, warehouse: Option<&Path>) -> Result<Arc<Env>> {
+        if self.memory_limit < LEAST_MEMORY {
+            bail!(Invalid, "--memory-limit must be at least {LEAST_MEMORY}");
+        }
+        let metrics = Arc::<Metrics>::default();
+        Ok(Arc::new(Env {
+            store: Store::new(metrics.clone()),
+            cache: self.cache(&metrics)?,
+            memory: Memory::new(self.memory_limit.as_u64() as usize),
+            clock: Clock::default(),
+            metrics,
+            allowed_paths: self
+                .allow_path
+                .iter()
+                .map(PathBuf::as_path)
+                .chain(warehouse)
+                .map(std::path::absolute)
+                .collect::<Result<_, _>>()?,
+            // Two even on one core: a single thread would also take store requests in turn.
+            threads: std::thread::available_parallelism().map_or(2, |cores| cores.get().max(2)),
+        }))
+    }
+
+    fn cache(&self, metrics: &Arc<Metrics>) -> Result<Cache> {
+        let open =
+            |directory: &Path| Cache::open(directory, self.cache_size.as_u64(), metrics.clone());
+        let root = std::path::absolute(self.cache_root())?;
+        if self.cache_dir.is_some() {
+            return open(&root);
+        }
+        let mut tries = (0..DEFAULT_CACHES).map(|slot| open(&root.join(slot.to_string())));
+        let free = tries.find(|cache| {
+            !cache.as_ref().is_err_and(|error| error.kind() == ErrorKind::AlreadyExists)
+        });
+        free.unwrap_or_else(|| {
+            Err(err!(
+                Limit,
+                "all {DEFAULT_CACHES} caches in {} are in use; pass --cache-dir",
+                root.display()
+            ))
+        })
+    }
+}
+
+impl TableArgs {
+    pub fn open(&self) -> Result<(Arc<Env>, Arc<OpenTable>)> {
+        let (env, catalog, path) = self.catalog()?;
+        let table = Warehouse::new(env.clone(), catalog, Settings::default()).table(&path)?;
+        Ok((
+            env,
+            table.ok_or_else(|| {
+                err!(NotFound, "there is no Iceberg, Hudi or Delta table at {}", self.table)
+            })?,
+        ))
+    }
+
+    /// The catalog that has the table, or would have it, and the table's path in it.
+    pub fn catalog(&self) -> Result<Place> {
+        let names = |path: &str, separator| {
+            path.split(separator).filter(|name| !name.is_empty()).map(str::to_owned).collect()
+        };
+        if let Some(uri) = &self.catalog {
+            let separator = if self.table.contains('/') { '/' } else { '.' };
+            return self.in_catalog(uri, self.warehouse.as_deref(), names(&self.table, separator));
+        }
+        let location = Location::given(&self.table)?;
+        let Some((mount, path)) = mounted(&location) else {
+            let env = self.env.env(&location)?;
+            let catalog = Arc::new(PathCatalog::new(env.clone(), location.parent()));
+            return Ok((env, catalog, names(location.name(), '/')));
+        };
+        if let Some(uri) = &mount.catalog {
+            return self.in_catalog(uri, Some(&mount.warehouse), names(path, '/'));
+        }
+        let warehouse = Location::parse(&mount.warehouse)?;
+        let env = self.env.env(&warehouse)?;
+        Ok((env.clone(), Arc::new(PathCatalog::new(env, warehouse)), names(path, '/')))
+    }
+
+    fn in_catalog(&self, uri: &str, warehouse: Option<&str>, path: Vec<String>) -> Result<Place> {
+        let env = self.env.env_reading(None)?;
+        Ok((env.clone(), catalog::connect(env, uri, warehouse)?, path))
+    }
+}
+
+/// What a mount's `status.json` says that it shows.
+#[derive(serde::Deserialize)]
+struct Mount {
+    warehouse: String,
+    catalog: Option<String>,
+}
+
+/// The tarnfs mount that a location is in, and the location's path within it.
+fn mounted(location: &Location) -> Option<(Mount, &str)> {
+    let is_fuse = |level: &&Path| {
+        statfs(*level).is_ok_and(|found| found.filesystem_type() == FUSE_SUPER_MAGIC)
+    };
+    location.local()?.ancestors().filter(is_fuse).find_map(|root| {
+        let status = std::fs::read(root.join(CONTROL).join("status.json")).ok()?;
+        Some((
+            serde_json::from_slice(&status).ok()?,
+            location.relative_to(&Location::from_path(root).ok()?)?,
+        ))
+    })
+}

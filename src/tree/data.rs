@@ -1,0 +1,223 @@
+//! Data directories: `current/`, a snapshot, a range of changes, and the partitions beneath them.
+
+use std::sync::Arc;
+
+use super::Entries;
+use super::layout::Layout;
+use super::node::{Body, Node};
+use super::one_file::OneFile;
+use crate::error::{ErrorKind, Result};
+use crate::render::Form;
+use crate::scan::Changes;
+use crate::table::{Contents, Origin, Selection, Table};
+use crate::view::{self, View, ViewKind};
+use crate::warehouse::OpenTable;
+
+/// The rows that a data directory shows.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Rows {
+    Of(Selection),
+    /// A range by snapshot ids.
+    Changes(String),
+}
+
+#[derive(Clone)]
+pub struct DataDirectory {
+    table: Arc<OpenTable>,
+    kind: ViewKind,
+    /// The path it was reached by. The kernel allows a directory only one.
+    reached_by: String,
+    rows: Rows,
+    /// The snapshot's time, if the rows are of one snapshot for good.
+    time_ms: Option<i64>,
+    /// The partition directories that lead here.
+    path: Vec<String>,
+    flat: bool,
+}
+
+/// What a suffix on a data directory's name asks for.
+#[derive(Clone, Copy)]
+pub enum Suffix {
+    Flat,
+    OneFile(Form),
+}
+
+impl Suffix {
+    /// The readings of a name: as it is, then as a stem with a suffix.
+    pub fn readings(name: &str) -> impl Iterator<Item = (&str, Option<Self>)> {
+        let suffixed = name.rsplit_once('.').and_then(|(stem, suffix)| match suffix {
+            "flat" => Some((stem, Some(Self::Flat))),
+            other => Some((stem, Some(Self::OneFile(Form::from_suffix(other)?)))),
+        });
+        std::iter::once((name, None)).chain(suffixed)
+    }
+}
+
+impl DataDirectory {
+    pub fn new(
+        table: &Arc<OpenTable>,
+        kind: ViewKind,
+        reached_by: String,
+        rows: Rows,
+        time_ms: Option<i64>,
+    ) -> Self {
+        Self {
+            table: table.clone(),
+            kind,
+            reached_by,
+            rows,
+            time_ms,
+            path: Vec::new(),
+            flat: false,
+        }
+    }
+
+    pub fn is_fixed(&self) -> bool {
+        self.time_ms.is_some()
+    }
+
+    pub fn time_ms(&self) -> Option<i64> {
+        self.time_ms
+    }
+
+    /// This directory, or the other form of it that a suffix asks for.
+    pub fn node(self, suffix: Option<Suffix>) -> Result<Node> {
+        let table = self.table.clone();
+        let directory = match suffix {
+            None => self,
+            Some(Suffix::Flat) => Self { flat: true, ..self },
+            Some(Suffix::OneFile(form)) => return self.one_file(form),
+        };
+        let identity = (
+            directory.reached_by.clone(),
+            directory.rows.clone(),
+            directory.path.clone(),
+            directory.flat,
+        );
+        Ok(Node::new(Some(&table), identity, Body::Data(Arc::new(directory))))
+    }
+
+    pub fn list(&self) -> Result<Entries> {
+        let layout = self.layout(self.contents(&self.table.table()?)?)?;
+        // A superseded partition stays, empty, so that the paths through it keep opening.
+        let Some(directory) = layout.directory(self.levels()) else { return Ok(Vec::new()) };
+        let partitions =
+            directory.children.keys().map(|name| Ok((name.clone(), self.child(name).node(None)?)));
+        let views = layout
+            .views(directory)
+            .iter()
+            .map(|(name, view)| Ok((name.clone(), self.view(name, view.clone()))));
+        partitions.chain(views).collect()
+    }
+
+    pub fn lookup(&self, name: &str) -> Result<Option<Node>> {
+        let origin = view::origin(name);
+        if origin.is_none() && !name.contains('=') {
+            return Ok(None);
+        }
+        let table = self.table.table()?;
+        let layout = self.layout(self.contents(&table)?)?;
+        for (stem, suffix) in Suffix::readings(name) {
+            if let Some(node) = self.find(&layout, stem, suffix)? {
+                return Ok(Some(node));
+            }
+        }
+        if self.is_fixed() {
+            return Ok(None);
+        }
+        // The table may have had no snapshot at all when this was listed.
+        let empty = layout.empty_view();
+        if self.levels().is_empty() && empty.name() == name {
+            return Ok(Some(self.view(name, Arc::new(empty))));
+        }
+        self.find_superseded(&*table, name, origin)
+    }
+
+    fn find(&self, layout: &Layout, name: &str, suffix: Option<Suffix>) -> Result<Option<Node>> {
+        let Some(directory) = layout.directory(self.levels()) else { return Ok(None) };
+        if directory.children.contains_key(name) {
+            return self.child(name).node(suffix).map(Some);
+        }
+        let view = layout.views(directory).get(name).filter(|_| suffix.is_none());
+        Ok(view.map(|view| self.view(name, view.clone())))
+    }
+
+    /// Looks for a name in what this directory has shown within the table's grace period.
+    fn find_superseded(
+        &self,
+        table: &dyn Table,
+        name: &str,
+        origin: Option<Origin>,
+    ) -> Result<Option<Node>> {
+        let since_ms = self.table.env().clock.ago_ms(table.description().grace()?);
+        for contents in table.former(since_ms, origin) {
+            let contents = match contents {
+                // Another engine has expired that snapshot.
+                Err(error) if error.kind() == ErrorKind::NotFound => continue,
+                other => other?,
+            };
+            if let Some(node) = self.find(&*self.layout(contents)?, name, None)? {
+                return Ok(Some(node));
+            }
+        }
+        Ok(None)
+    }
+
+    fn one_file(&self, form: Form) -> Result<Node> {
+        let table = self.table.table()?;
+        let layout = self.layout(self.contents(&table)?)?;
+        let slices = layout
+            .directory(&self.path)
+            .map(|directory| directory.all_slices())
+            .unwrap_or_default();
+        let modified_ms =
+            self.time_ms.or(table.current().map(|snapshot| snapshot.time_ms)).unwrap_or(0);
+        let file = OneFile::new(
+            self.table.env().clone(),
+            form,
+            layout.contents.schema.clone(),
+            slices,
+            modified_ms,
+        )?;
+        let node = Node::new(
+            Some(&self.table),
+            (file.key().to_owned(), modified_ms),
+            Body::File(Arc::new(file)),
+        );
+        Ok(if self.is_fixed() { node } else { node.passing() })
+    }
+
+    fn contents(&self, table: &Arc<dyn Table>) -> Result<Arc<Contents>> {
+        let env = self.table.env();
+        match &self.rows {
+            Rows::Of(selection) => table.contents(selection),
+            Rows::Changes(range) => {
+                let changes = Changes::parse(env, table, range)?;
+                env.memory.memo(&format!("changes {} {range}", self.table.serial()), || {
+                    let contents = changes.contents()?;
+                    // Unread changes keep a version of the table's metadata alive.
+                    let weight = (contents.slices.len() + table.snapshots().len()) * 1024;
+                    Ok((contents, weight))
+                })
+            }
+        }
+    }
+
+    fn layout(&self, contents: Arc<Contents>) -> Result<Arc<Layout>> {
+        Layout::of(self.table.env(), self.kind, contents, self.flat.then_some(&self.path))
+    }
+
+    /// Where this directory is within its layout.
+    fn levels(&self) -> &[String] {
+        if self.flat { &[] } else { &self.path }
+    }
+
+    fn child(&self, name: &str) -> Self {
+        Self { path: [&self.path[..], &[name.to_owned()]].concat(), ..self.clone() }
+    }
+
+    /// A view's name fixes its bytes, so every directory that has it shares one inode.
+    fn view(&self, name: &str, view: Arc<View>) -> Node {
+        Node::new(Some(&self.table), ("view", name), Body::File(view))
+    }
+}

@@ -1,0 +1,119 @@
+//! A data directory as one file, rendered into the cache at first use.
+
+use std::hash::Hash;
+use std::io::{self, Write};
+use std::sync::Arc;
+
+use bytesize::ByteSize;
+use iceberg::spec::SchemaRef;
+use xxhash_rust::xxh3::Xxh3;
+
+use super::Attributes;
+use super::file::{Content, File};
+use crate::cache::CachedFile;
+use crate::env::Env;
+use crate::error::{Error, ErrorKind, Result, err};
+use crate::render::{self, Form};
+use crate::scan;
+use crate::table::Slice;
+
+pub struct OneFile {
+    env: Arc<Env>,
+    form: Form,
+    schema: SchemaRef,
+    slices: Vec<Arc<Slice>>,
+    modified_ms: i64,
+    key: String,
+}
+
+impl OneFile {
+    pub fn new(
+        env: Arc<Env>,
+        form: Form,
+        schema: SchemaRef,
+        slices: Vec<Arc<Slice>>,
+        modified_ms: i64,
+    ) -> Result<Self> {
+        let mut hasher = Xxh3::new();
+        serde_json::to_string(schema.as_struct())?.hash(&mut hasher);
+        for slice in &slices {
+            (slice.id(), &slice.constants, slice.mapping.id()).hash(&mut hasher);
+        }
+        let key =
+            format!("one file {} {form:?} {:x}", env!("CARGO_PKG_VERSION"), hasher.digest128());
+        Ok(Self { env, form, schema, slices, modified_ms, key })
+    }
+
+    /// Fixes the bytes.
+    pub fn key(&self) -> &str {
+        &self.key
+    }
+
+    fn rendered(&self) -> Result<Arc<CachedFile>> {
+        // The kernel asks several times for one `cp`, and each would render as much again.
+        if let Some(refusal) = self.env.memory.peek::<Error>(&self.key) {
+            return Err((*refusal).clone());
+        }
+        let rendered = self.env.cache.file(&self.key, |file| {
+            if self.form == Form::Xlsx {
+                let rows = self.slices.iter().filter_map(|slice| slice.live_count());
+                render::check_fits(rows.fold(0, u64::saturating_add), &self.schema)?;
+            }
+            let rows = scan::all_rows(&self.env, self.slices.clone(), &self.schema);
+            self.form.write(
+                &self.env,
+                &self.schema,
+                rows,
+                &mut Bounded { file, written: 0, limit: self.env.cache.capacity() },
+            )
+        });
+        rendered.map_err(|error| match error.kind() {
+            ErrorKind::Limit => {
+                let refusal = err!(Limit, "{error}; stream the rows with `tarnfs cat` instead");
+                self.env.memory.insert(&self.key, Arc::new(refusal.clone()), 0);
+                refusal
+            }
+            _ => error,
+        })
+    }
+}
+
+impl File for OneFile {
+    fn cheap_attributes(&self) -> Result<Option<Attributes>> {
+        self.env.cache.contains(&self.key).then(|| self.attributes()).transpose()
+    }
+
+    fn attributes(&self) -> Result<Attributes> {
+        Ok(Attributes { size: self.rendered()?.len(), modified_ms: self.modified_ms })
+    }
+
+    fn open(&self) -> Result<Box<dyn Content>> {
+        Ok(Box::new(self.rendered()?))
+    }
+}
+
+/// Stops a rendering as soon as it cannot fit.
+struct Bounded<'a> {
+    file: &'a mut std::fs::File,
+    written: u64,
+    limit: u64,
+}
+
+impl Write for Bounded<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.written += bytes.len() as u64;
+        if self.written > self.limit {
+            return Err(err!(
+                Limit,
+                "as one file, this is larger than the cache of {}",
+                ByteSize(self.limit)
+            )
+            .into());
+        }
+        self.file.write_all(bytes).map(|()| bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
