@@ -1,14 +1,21 @@
 """Trino and Presto: one node that is its own coordinator, and a client for both."""
 
+import base64
 import json
 import urllib.request
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+from harness.readers import rows
+
 from engines.install import installed
+from engines.orders import statements
 from engines.process import free_port, java, require_loopback_only, running, write_properties
 
 MAIN = {"trino": "io.trino.server.TrinoServer", "presto": "com.facebook.presto.server.PrestoServer"}
@@ -22,6 +29,8 @@ class QueryError(Exception):
 class Coordinator:
     engine: str
     url: str
+    # How many rows the last statement took from its tables.
+    rows_read: int = 0
 
     def query(self, sql: str, session: str = "") -> list[tuple[Any, ...]]:
         """Runs one statement in the catalog `hive`."""
@@ -29,22 +38,54 @@ class Coordinator:
         headers = {f"X-{self.engine.title()}-{k}": v for k, v in settings.items() if v}
         headers["X-Trino-Client-Capabilities"] = "PARAMETRIC_DATETIME"
         request = urllib.request.Request(f"{self.url}/v1/statement", sql.encode(), headers)
-        rows: list[tuple[Any, ...]] = []
+        found: list[tuple[Any, ...]] = []
         while True:
             with urllib.request.urlopen(request, timeout=300) as response:
                 page = json.load(response)
             if "error" in page:
                 raise QueryError(f"{page['error']['message']}\nin: {sql}")
-            rows += map(tuple, page.get("data", []))
+            found += map(tuple, page.get("data", []))
             if "nextUri" not in page:
-                return rows
+                self.rows_read = page["stats"]["processedRows"]
+                return found
             request = urllib.request.Request(page["nextUri"], headers=headers)
+
+    def run(self, script: str) -> None:
+        for statement in statements(script):
+            self.query(statement)
+
+    def read(self, table: str, schema: pa.Schema) -> Counter[Any]:
+        """The columns of `schema`, as the values that Arrow would give."""
+        columns = ", ".join('"' + name.replace('"', '""') + '"' for name in schema.names)
+        exact = "hive.timestamp_precision=MICROSECONDS" if self.engine == "trino" else ""
+        found = self.query(f"SELECT {columns} FROM {table}", exact)
+        return rows(decode(row, pa.struct(schema)) for row in found)
 
     def has_worker(self) -> bool:
         try:
             return bool(self.query("SELECT * FROM system.runtime.nodes"))
         except (OSError, QueryError):
             return False
+
+
+def decode(value: Any, of: pa.DataType) -> Any:
+    """A value from the client protocol's JSON."""
+    if value is None:
+        return None
+    if pa.types.is_nested(of) and isinstance(value, str):
+        value = json.loads(value)
+    if pa.types.is_struct(of):
+        items = value.values() if isinstance(value, dict) else value
+        return {f.name: decode(item, f.type) for f, item in zip(of, items, strict=True)}
+    if pa.types.is_map(of):
+        return {decode(k, of.key_type): decode(v, of.item_type) for k, v in value.items()}
+    if pa.types.is_nested(of):
+        return [decode(item, of.value_type) for item in value]
+    if pa.types.is_binary(of) or pa.types.is_fixed_size_binary(of):
+        return base64.b64decode(value)
+    if pa.types.is_timestamp(of):
+        return datetime.fromisoformat(value.removesuffix(" UTC"))
+    return pa.scalar(value).cast(of).as_py()
 
 
 def catalogs(engine: str, metastore: str) -> dict[str, dict[str, str]]:

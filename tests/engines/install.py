@@ -142,7 +142,7 @@ RECIPES: dict[str, tuple[Callable[[Path, list[str]], None], list[str]]] = {
 NEEDS = {
     "hdfs": ["hdfs"],
     "rest": ["rest"],
-    "hms": ["pyspark", "spark-iceberg", "spark-delta"],
+    "hms": ["pyspark", "spark-iceberg", "spark-delta", "hudi-0"],
     "trino": ["pyspark", "trino"],
     "presto": ["pyspark", "presto"],
     "spark": ["pyspark", "spark-iceberg", "rest"],

@@ -2,17 +2,15 @@
 
 import socket
 import subprocess
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
+
+from harness.product import wait_for
 
 SOURCES = Path(__file__).parent / "java"
 # These servers live for minutes on few cores, where optimising compilers cost more than they save.
 QUICK_JVM = ["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-Djava.net.preferIPv4Stack=true"]
-
-T = TypeVar("T")
 
 
 def java(jars: Sequence[Path], *arguments: object, program: Path | str = "java") -> list[str]:
@@ -49,16 +47,6 @@ def require_loopback_only() -> None:
         raise RuntimeError("run this through scripts/test-engines, which isolates the network")
 
 
-def eventually(probe: Callable[[], T], what: str, seconds: float = 120) -> T:
-    """The first true result of `probe`. The limit only ends a test that has already failed."""
-    deadline = time.monotonic() + seconds
-    while not (result := probe()):
-        if time.monotonic() > deadline:
-            raise TimeoutError(f"still waiting for {what}")
-        time.sleep(0.25)
-    return result
-
-
 class Server:
     """A process that runs in `home`, with its output in `NAME.log` there."""
 
@@ -77,7 +65,7 @@ class Server:
                 raise RuntimeError(f"{self.name} ended:\n{self.log.read_text()[-6000:]}")
             return ready()
 
-        eventually(is_ready, f"{self.name}; see {self.log}", seconds=600)
+        wait_for(is_ready, f"{self.name}; see {self.log}", seconds=600)
 
     def tell(self, line: str) -> None:
         assert self.process.stdin is not None

@@ -3,10 +3,14 @@
 import importlib
 import os
 import sys
+import time
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from harness.readers import rows
 
 from engines.install import installed
 from engines.process import QUICK_JVM
@@ -25,11 +29,25 @@ def iceberg_catalog(kind: str, uri: str) -> dict[str, str]:
     }
 
 
+def collect(frame: Any) -> Counter[Any]:
+    """A data frame's rows, to compare with those of other readers."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {plain(key): plain(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [plain(item) for item in value]
+        return bytes(value) if isinstance(value, bytearray) else value
+
+    return rows(plain(row.asDict(recursive=True)) for row in frame.collect())
+
+
 @contextmanager
 def session(home: Path, libraries: Sequence[str], settings: Mapping[str, str]) -> Iterator[Any]:
     """`libraries` are installed sets of jars to put on the class path."""
     sys.path.append(str(installed("pyspark")))
-    os.environ.update(SPARK_LOCAL_IP="127.0.0.1", PYSPARK_PYTHON=sys.executable)
+    os.environ.update(SPARK_LOCAL_IP="127.0.0.1", PYSPARK_PYTHON=sys.executable, TZ="UTC")
+    time.tzset()
     options = [*QUICK_JVM, "-Duser.timezone=UTC", f"-Dderby.system.home={home}"]
     defaults = {
         "spark.driver.memory": "2g",
