@@ -1,5 +1,6 @@
 //! Choosing a catalog service by its address, and what the services share.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::Catalog;
@@ -11,7 +12,7 @@ use crate::store::Location;
 
 /// `warehouse` is a name or a location, and only a REST catalog knows which.
 pub fn connect(env: Arc<Env>, uri: &str, warehouse: Option<&str>) -> Result<Arc<dyn Catalog>> {
-    let roots = Roots { env, confined: warehouse.is_some() };
+    let roots = Roots::new(env, warehouse);
     Ok(match uri.split_once("://") {
         Some(("http" | "https", _)) => {
             Arc::new(RestCatalog::connect(roots, uri, warehouse, Credentials::from_environment())?)
@@ -30,25 +31,35 @@ pub(super) struct Roots {
     pub env: Arc<Env>,
     /// A mount names a warehouse, and shows others no local file outside it. A command that
     /// names none acts only for its own user, wherever the catalog points.
-    pub confined: bool,
+    allowed: Option<Vec<PathBuf>>,
 }
 
 impl Roots {
+    pub fn new(env: Arc<Env>, warehouse: Option<&str>) -> Self {
+        let allowed = warehouse.map(|warehouse| {
+            let local = Location::given(warehouse).ok().and_then(|it| Some(it.local()?.to_owned()));
+            env.allowed_paths
+                .iter()
+                .filter_map(|root| root.canonicalize().ok())
+                .chain(local)
+                .collect()
+        });
+        Self { env, allowed }
+    }
+
     pub fn admit(&self, recorded: &str) -> Result<Location> {
         if !recorded.starts_with('/') && !recorded.contains(":/") {
             bail!(Corrupt, "the catalog gives the location {recorded:?}, which is not absolute");
         }
         let location = Location::parse(recorded)?;
-        if self.confined && location.local().is_some() {
-            let real = Location::given(location.as_str())?;
-            let mut allowed =
-                self.env.allowed_paths.iter().filter_map(|root| root.canonicalize().ok());
-            if !allowed.any(|root| real.local().is_some_and(|real| real.starts_with(root))) {
-                bail!(
-                    Unsupported,
-                    "the catalog names {location}, which is outside the warehouse; pass --allow-path with its directory to use it"
-                );
-            }
+        if let Some(allowed) = &self.allowed
+            && let Some(real) = Location::given(location.as_str())?.local()
+            && !allowed.iter().any(|root| real.starts_with(root))
+        {
+            bail!(
+                Unsupported,
+                "the catalog names {location}, which is outside the warehouse; pass --allow-path with its directory to use it"
+            );
         }
         Ok(location)
     }

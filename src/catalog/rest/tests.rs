@@ -47,7 +47,7 @@ impl Script {
     }
 
     fn connect(&self, credentials: Credentials) -> Result<RestCatalog> {
-        let roots = Roots { env: Env::for_test(self.directory.path()), confined: true };
+        let roots = Roots::new(Env::for_test(self.directory.path()), Some("a&b"));
         RestCatalog::connect(roots, &self.uri, Some("a&b"), credentials)
     }
 
