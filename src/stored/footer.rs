@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use bytes::{Buf, BufMut, Bytes};
 use parquet::file::metadata::{
-    ColumnChunkMetaData, ParquetMetaData, ParquetMetaDataOptions, ParquetMetaDataReader,
+    ColumnChunkMetaData, FileMetaData, ParquetMetaData, ParquetMetaDataOptions,
+    ParquetMetaDataReader,
 };
 
 use super::thrift_check;
@@ -76,8 +77,25 @@ impl Footer {
             }
         }
         chunks.sort_by_key(|range| (range.start, range.end));
-        Ok(Self { metadata: Arc::new(metadata), rows, modified_ms, chunks })
+        Ok(Self { metadata: Arc::new(with_total(metadata, rows)), rows, modified_ms, chunks })
     }
+}
+
+/// Some writers leave the footer's total at 0, and the parquet crate sizes its batches by it.
+fn with_total(metadata: ParquetMetaData, rows: u64) -> ParquetMetaData {
+    let file = metadata.file_metadata();
+    if file.num_rows() == rows.cast_signed() {
+        return metadata;
+    }
+    let file = FileMetaData::new(
+        file.version(),
+        rows.cast_signed(),
+        file.created_by().map(str::to_owned),
+        file.key_value_metadata().cloned(),
+        file.schema_descr_ptr(),
+        file.column_orders().cloned(),
+    );
+    ParquetMetaData::new(file, metadata.row_groups().to_vec())
 }
 
 fn check_chunk(column: &ColumnChunkMetaData, data_end: u64) -> Result<()> {
