@@ -284,10 +284,13 @@ pub fn read(file: &[u8], mut each: impl FnMut(Value) -> Result<()>) -> Result<()
 }
 
 fn decompress<'a>(codec: &[u8], block: &'a [u8]) -> Result<Cow<'a, [u8]>> {
+    let too_large = || err!(Limit, "has an Avro block of over {} MiB", MAX_BLOCK_BYTES >> 20);
     let decoder: Box<dyn Read> = match codec {
         b"null" => return Ok(Cow::Borrowed(block)),
         b"deflate" => Box::new(flate2::bufread::DeflateDecoder::new(block)),
         b"zstandard" => Box::new(zstd::Decoder::with_buffer(block)?),
+        // Its length comes first, seven bits a byte, so a fifth byte means 256 MiB or more.
+        b"snappy" if block.iter().take(4).all(|byte| *byte >= 0x80) => return Err(too_large()),
         b"snappy" => {
             let mut bytes = block.to_vec();
             contain_panic(|| Ok(apache_avro::Codec::Snappy.decompress(&mut bytes)?))?;
@@ -298,7 +301,7 @@ fn decompress<'a>(codec: &[u8], block: &'a [u8]) -> Result<Cow<'a, [u8]>> {
     let mut bytes = Vec::new();
     decoder.take(MAX_BLOCK_BYTES).read_to_end(&mut bytes).map_err(|_| damaged())?;
     if bytes.len() as u64 == MAX_BLOCK_BYTES {
-        bail!(Limit, "has an Avro block of over {} MiB", MAX_BLOCK_BYTES >> 20);
+        return Err(too_large());
     }
     Ok(Cow::Owned(bytes))
 }

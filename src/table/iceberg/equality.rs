@@ -10,14 +10,14 @@ use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, RecordBatch};
 use arrow::compute::nullif;
 use arrow::row::{RowConverter, Rows as Encoded, SortField};
 use iceberg::spec::{
-    NestedField, NestedFieldRef, PartitionSpecRef, Schema, SchemaRef, StructType, TableMetadata,
-    Type,
+    DataContentType, Literal, NestedField, NestedFieldRef, PartitionSpecRef, Schema, SchemaRef,
+    StructType, TableMetadata, Type,
 };
 use roaring::RoaringTreemap;
 
 use super::{FileEntry, layout};
 use crate::env::Env;
-use crate::error::{Context, Result, err};
+use crate::error::{Context, Result, bail, err};
 use crate::stored::{Mapping, Rows, StoredFile};
 
 /// Delete files are taken about this many rows at a time, with a pass over the data file for each.
@@ -132,8 +132,29 @@ impl Reader<'_> {
         let constants = spec.map(|spec| layout::constants(&self.schema, spec, &file.partition));
         let constants = constants.unwrap_or_default();
         let stored = StoredFile::open(self.env, &file.location, file.size)?;
+        if file.content == DataContentType::EqualityDeletes {
+            self.check_columns(&stored, &constants).context(&file.location)?;
+        }
         for batch in stored.batches(&self.schema, self.mapping, &constants, Rows::All, None)? {
             each(encode(&batch?).context(&file.location)?);
+        }
+        Ok(())
+    }
+
+    /// A missing column would read as null, and so delete the wrong rows.
+    fn check_columns(
+        &self,
+        deletes: &StoredFile,
+        constants: &[(i32, Option<Literal>)],
+    ) -> Result<()> {
+        let stored = deletes.metadata().file_metadata().schema().get_fields().iter();
+        let stored = stored.map(|field| field.get_basic_info());
+        let stored: Vec<_> = stored.map(|it| (it.name(), it.has_id().then(|| it.id()))).collect();
+        for field in self.schema.as_struct().fields() {
+            let is_constant = constants.iter().any(|(id, _)| *id == field.id);
+            if !is_constant && self.mapping.find(field, &stored)?.is_none() {
+                bail!(Corrupt, "lacks {}, one of the columns that it deletes by", field.name);
+            }
         }
         Ok(())
     }

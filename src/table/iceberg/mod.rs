@@ -57,6 +57,8 @@ pub struct IcebergTable {
     pointer: Arc<dyn Pointer>,
     version: Version,
     root: Location,
+    /// A second recorded location that stands for `root`.
+    written_at: Option<String>,
     description: Description,
     columns: Arc<equality::Columns>,
     history: OnceLock<history::History>,
@@ -78,7 +80,9 @@ impl IcebergTable {
         earlier_files: Option<Arc<Files>>,
     ) -> Result<Arc<Self>> {
         let root = pointer.root(&version)?;
-        let read_only = pointer.read_only(&version).or_else(|| unwritable(&version));
+        let written_at = paths::written_at(&env, &version.metadata, &root)?;
+        let read_only =
+            pointer.read_only(&version).or_else(|| unwritable(&version, written_at.is_some()));
         Ok(Arc::new(Self {
             description: describe(&version, &root, read_only),
             columns: Arc::new(equality::Columns::new(&version.metadata)),
@@ -86,6 +90,7 @@ impl IcebergTable {
             pointer,
             version,
             root,
+            written_at,
             history: OnceLock::new(),
             current_files: Mutex::new(files::Current::after(earlier_files)),
             staged: Mutex::default(),
@@ -219,7 +224,7 @@ fn describe(version: &Version, root: &Location, read_only: Option<String>) -> De
 }
 
 /// Why this metadata cannot take a commit, whatever its catalog.
-fn unwritable(version: &Version) -> Option<String> {
+fn unwritable(version: &Version, moved: bool) -> Option<String> {
     let metadata = &version.metadata;
     let partitioning = metadata.partition_specs_iter().flat_map(|spec| spec.fields());
     let sorting = metadata.sort_orders_iter().flat_map(|order| &order.fields);
@@ -228,6 +233,9 @@ fn unwritable(version: &Version) -> Option<String> {
     let reason = if version.format_version == FormatVersion::V1 {
         "Iceberg format version 1 has no row-level deletes; set format-version to 2 with the engine \
          that owns the table"
+    } else if moved {
+        "it was moved or copied, and its manifests still name the old place; copy its rows with \
+         `tarnfs create --from`"
     } else if version.altered {
         "its metadata breaks the rules of its format version, so tarnfs cannot write it back as it \
          is; copy its rows with `tarnfs create --from`"

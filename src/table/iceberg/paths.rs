@@ -1,7 +1,7 @@
 //! Paths as metadata records them, and where the files really are.
 
 use bytes::Bytes;
-use iceberg::spec::{PartitionSpec, Struct};
+use iceberg::spec::{PartitionSpec, Struct, TableMetadata};
 
 use super::IcebergTable;
 use crate::env::Env;
@@ -58,7 +58,8 @@ impl<'a> Recorded<'a> {
 impl IcebergTable {
     /// Where a file that metadata names really is. A copied table's paths lead into the copy.
     pub fn resolve(&self, recorded: &str) -> Result<Location> {
-        let inside = Recorded::new(recorded).beneath(Recorded::new(self.metadata().location()));
+        let mut roots = [self.metadata().location()].into_iter().chain(self.written_at.as_deref());
+        let inside = roots.find_map(|root| Recorded::new(recorded).beneath(Recorded::new(root)));
         let location = match inside {
             Some(rest) => self.root.join(rest),
             None => Location::parse(recorded)?,
@@ -94,6 +95,22 @@ impl IcebergTable {
     pub(super) fn metadata_location(&self, name: &str) -> Location {
         self.root.join("metadata").join(name)
     }
+}
+
+/// Where a copied table's files were written, if its recorded location was since changed and its
+/// manifests were not. The copy holding the current manifest list is the proof.
+pub(super) fn written_at(
+    env: &Env,
+    metadata: &TableMetadata,
+    root: &Location,
+) -> Result<Option<String>> {
+    let list = metadata.current_snapshot().map(|snapshot| snapshot.manifest_list());
+    let location = Recorded::new(metadata.location());
+    let elsewhere = list.filter(|list| Recorded::new(list).beneath(location).is_none());
+    let Some((directory, name)) = elsewhere.and_then(|list| list.rsplit_once("/metadata/")) else {
+        return Ok(None);
+    };
+    Ok(env.store.exists(&root.join("metadata").join(name))?.then(|| directory.to_owned()))
 }
 
 /// Reads a whole file that never changes, through the disk cache if it is remote.

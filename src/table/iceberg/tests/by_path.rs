@@ -87,6 +87,14 @@ fn v6_a_moved_table_reads_its_own_files_and_is_read_only() {
 }
 
 #[test]
+fn v6_a_move_that_changed_only_the_recorded_location_still_reads() {
+    let table = edited(|table| table["location"] = json!("s3://elsewhere/t")).unwrap();
+    let moved = table.root.parent().join("moved");
+    fs::rename(table.root.as_str(), moved.as_str()).unwrap();
+    assert_eq!(table.open(moved).unwrap().rows(), "2a");
+}
+
+#[test]
 fn a_catalogs_table_is_read_only_and_its_latest_file_wins_over_a_higher_number() {
     let (table, metadata) = two_commits();
     for (from, to) in [("v1", "00007-dropped"), ("v2", "00000-a"), ("v3", "00001-b")] {

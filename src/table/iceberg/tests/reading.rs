@@ -2,7 +2,7 @@ use iceberg::spec::{
     DataContentType, DataFileFormat, FormatVersion, Literal, PrimitiveType, Struct, Transform,
 };
 
-use super::fixture::{Fixture, column, schema, spec};
+use super::fixture::{Fixture, column, first_schema, schema, spec};
 use crate::error::ErrorKind;
 use crate::table::iceberg::{Change, avro};
 use crate::table::{Contents, Selection, Table};
@@ -43,6 +43,19 @@ fn equality_deletes_outlive_the_widening_and_the_dropping_of_their_columns() {
     delete_equal(&table, 1, "a", &[1], &[1, 2]);
     table.set_schema(schema([column(1, "id", PrimitiveType::Long)]));
     assert_eq!(table.rows(), "1 2 2");
+}
+
+#[test]
+fn an_equality_delete_file_that_lacks_its_column_is_an_error() {
+    let table = Fixture::new(FormatVersion::V2);
+    table.append("a", &[1]);
+    let mut columns: Vec<_> =
+        first_schema().as_struct().fields().iter().map(|it| (**it).clone()).collect();
+    columns.push(column(3, "added", PrimitiveType::Int));
+    table.set_schema(schema(columns));
+    delete_equal(&table, 0, "a", &[1], &[3]);
+    let error = table.current().slices[0].dead_rows(&table.env).unwrap_err();
+    assert!(error.to_string().contains("lacks added"), "{error}");
 }
 
 #[test]
