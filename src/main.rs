@@ -6,6 +6,7 @@ mod cli;
 mod clock;
 mod env;
 mod error;
+mod hive;
 mod input;
 mod memory;
 mod metrics;

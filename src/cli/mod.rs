@@ -1,8 +1,10 @@
 //! The command line: a file for each command.
 
 mod cat;
+mod ddl;
 mod demo;
 mod history;
+mod manual;
 mod output;
 mod target;
 
@@ -29,8 +31,13 @@ enum Command {
     Cat(cat::Args),
     /// List a table's snapshots
     History(history::Args),
+    /// Print SQL that declares a mounted data directory as an external table
+    Ddl(ddl::Args),
     /// Build a small warehouse, mount it and show it at work
     Demo(demo::Args),
+    /// Write man pages and shell completions
+    #[command(hide = true)]
+    Manual(manual::Args),
 }
 
 pub fn main() -> ExitCode {
@@ -38,7 +45,9 @@ pub fn main() -> ExitCode {
     let result = contain_panic(|| match command {
         Command::Cat(args) => cat::run(args),
         Command::History(args) => history::run(args),
+        Command::Ddl(args) => ddl::run(args),
         Command::Demo(args) => demo::run(args),
+        Command::Manual(args) => manual::run(args),
     });
     match result {
         Ok(()) => ExitCode::SUCCESS,

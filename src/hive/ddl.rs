@@ -1,0 +1,219 @@
+//! SQL that declares a data directory as an external table.
+
+use arrow::datatypes::{DataType, Field};
+
+use super::shape::{Name, Shape};
+use crate::catalog::metastore::{hive_type, members};
+use crate::error::{Result, bail};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Dialect {
+    Trino,
+    Presto,
+    Hive,
+    Spark,
+}
+
+/// Creates the database and the table, and finds its partitions. Each statement ends a line.
+pub fn statements(dialect: Dialect, name: &Name, shape: &Shape) -> Result<String> {
+    if shape.columns.is_empty() {
+        bail!(Unsupported, "no column can be declared. {}", shape.notes.join(" "));
+    }
+    let database = dialect.identifier(&name.database);
+    let table = format!("{database}.{}", dialect.identifier(&name.table));
+    let location = dialect.literal(&format!("file://{}", shape.directory.display()));
+    let columns = dialect.columns(shape.columns.iter().chain(&shape.keys));
+    let listed = |quote: fn(Dialect, &str) -> String| {
+        shape
+            .keys
+            .iter()
+            .map(|key| quote(dialect, &key.name().to_lowercase()))
+            .collect::<Vec<_>>()
+            .join(", ")
+    };
+    let if_partitioned = |text: String| if shape.keys.is_empty() { String::new() } else { text };
+
+    let create = match dialect {
+        Dialect::Trino | Dialect::Presto => {
+            let keys = if_partitioned(format!(
+                ",\n  partitioned_by = ARRAY[{}]",
+                listed(Dialect::literal)
+            ));
+            format!(
+                "CREATE TABLE {table} {columns}\nWITH (\n  format = 'PARQUET',\n  external_location = {location}{keys}\n)"
+            )
+        }
+        Dialect::Spark => {
+            let keys =
+                if_partitioned(format!("\nPARTITIONED BY ({})", listed(Dialect::identifier)));
+            format!("CREATE TABLE {table} {columns}\nUSING parquet{keys}\nLOCATION {location}")
+        }
+        Dialect::Hive => {
+            let columns = dialect.columns(shape.columns.iter());
+            let keys =
+                if_partitioned(format!("\nPARTITIONED BY {}", dialect.columns(shape.keys.iter())));
+            format!(
+                "CREATE EXTERNAL TABLE {table} {columns}{keys}\nSTORED AS PARQUET\nLOCATION {location}"
+            )
+        }
+    };
+    let find_partitions = if_partitioned(if dialect.is_standard() {
+        let (database, table) = (dialect.literal(&name.database), dialect.literal(&name.table));
+        // `false` lets a directory's column be in any case.
+        format!("CALL system.sync_partition_metadata({database}, {table}, 'FULL', false);\n")
+    } else {
+        format!("MSCK REPAIR TABLE {table};\n")
+    });
+    // Hive and Spark expand `${...}` even in a comment, and Hive's shell splits at any `;`.
+    let notes: String =
+        shape.notes.iter().map(|note| format!("-- {}\n", note.replace(['$', ';'], "?"))).collect();
+    Ok(format!("{notes}CREATE SCHEMA IF NOT EXISTS {database};\n{create};\n{find_partitions}"))
+}
+
+impl Dialect {
+    /// Why a column cannot be declared, however it is quoted.
+    pub fn obstacle(self, column: &Field) -> Option<&'static str> {
+        let name = column.name();
+        if name.contains(|it: char| it == ',' || it.is_control())
+            || name.trim() != name
+            || name.is_empty()
+        {
+            Some("a metastore takes no name with a comma, a control character or spaces around it")
+        } else if !self.is_standard() && name.contains("${") {
+            Some("Hive and Spark would expand a variable in its name")
+        } else if self == Self::Hive && name.contains(['.', ':', ';']) {
+            Some("Hive takes no name with a full stop, a colon or a semicolon")
+        } else {
+            self.type_obstacle(column.data_type())
+        }
+    }
+
+    fn type_obstacle(self, of: &DataType) -> Option<&'static str> {
+        let is_word = |name: &str| name.chars().all(|it| it.is_alphanumeric() || it == '_');
+        if matches!(of, DataType::Struct(fields) if !fields.iter().all(|field| is_word(field.name())))
+        {
+            return Some(
+                "a metastore takes only letters, digits and _ in the name of a struct's field",
+            );
+        }
+        members(of).iter().find_map(|field| self.type_obstacle(field.data_type()))
+    }
+
+    /// Whether it quotes as the SQL standard does, and not as Hive does.
+    fn is_standard(self) -> bool {
+        matches!(self, Self::Trino | Self::Presto)
+    }
+
+    fn identifier(self, name: &str) -> String {
+        let quote = if self.is_standard() { "\"" } else { "`" };
+        format!("{quote}{}{quote}", name.replace(quote, &quote.repeat(2)))
+    }
+
+    fn literal(self, text: &str) -> String {
+        if self.is_standard() {
+            return format!("'{}'", text.replace('\'', "''"));
+        }
+        let escaped = text.replace('\\', r"\\").replace('\'', r"\'");
+        format!("'{}'", escaped.replace('$', r"\u0024").replace(';', r"\u003B"))
+    }
+
+    fn columns<'a>(self, fields: impl Iterator<Item = &'a Field>) -> String {
+        let line = |field: &Field| {
+            format!("  {} {}", self.identifier(field.name()), self.type_name(field.data_type()))
+        };
+        format!("(\n{}\n)", fields.map(line).collect::<Vec<_>>().join(",\n"))
+    }
+
+    fn type_name(self, of: &DataType) -> String {
+        let (open, between, close) =
+            if self.is_standard() { ('(', ' ', ')') } else { ('<', ':', '>') };
+        let nested = |kind: &str, named: bool| {
+            let part = |field: &Field| match self.type_name(field.data_type()) {
+                inner if named => format!("{}{between}{inner}", self.identifier(field.name())),
+                inner => inner,
+            };
+            let parts: Vec<_> = members(of).iter().map(|field| part(field)).collect();
+            format!("{kind}{open}{}{close}", parts.join(", "))
+        };
+        match of {
+            DataType::List(_) => nested("array", false),
+            DataType::Map(..) => nested("map", false),
+            DataType::Struct(_) => nested(if self.is_standard() { "row" } else { "struct" }, true),
+            DataType::Timestamp(_, None) if self == Self::Spark => "timestamp_ntz".to_owned(),
+            _ => match (self.is_standard(), hive_type(of).as_str()) {
+                (true, "float") => "real",
+                (true, "string") => "varchar",
+                (true, "binary") => "varbinary",
+                (_, same) => same,
+            }
+            .to_owned(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use arrow::datatypes::Fields;
+
+    use super::*;
+
+    fn sql(dialect: Dialect, directory: &str, column: &str) -> String {
+        let tags = Field::new_list("tags", Field::new("element", DataType::Float32, true), true);
+        let all = Fields::from(vec![
+            Field::new("Dt", DataType::Date32, true),
+            Field::new(column, DataType::Utf8, true),
+            Field::new_struct("s", vec![tags], true),
+        ]);
+        let shape = Shape::new(Path::new(directory), &all, &["Dt".to_owned()], vec![], &|it| {
+            dialect.obstacle(it)
+        });
+        statements(dialect, &"db.t".parse().unwrap(), &shape).unwrap()
+    }
+
+    #[test]
+    fn trino_doubles_quotes_and_puts_keys_last() {
+        let expected = r#"CREATE SCHEMA IF NOT EXISTS "db";
+CREATE TABLE "db"."t" (
+  "a"" int); --" varchar,
+  "s" row("tags" array(real)),
+  "Dt" date
+)
+WITH (
+  format = 'PARQUET',
+  external_location = 'file:///it''s',
+  partitioned_by = ARRAY['dt']
+);
+CALL system.sync_partition_metadata('db', 't', 'FULL', false);
+"#;
+        assert_eq!(sql(Dialect::Trino, "/it's", r#"a" int); --"#), expected);
+    }
+
+    #[test]
+    fn hive_escapes_with_backslashes_and_declares_keys_apart() {
+        let expected = r"CREATE SCHEMA IF NOT EXISTS `db`;
+CREATE EXTERNAL TABLE `db`.`t` (
+  `a``b` string,
+  `s` struct<`tags`:array<float>>
+)
+PARTITIONED BY (
+  `Dt` date
+)
+STORED AS PARQUET
+LOCATION 'file:///it\'s\\\u0024{x}';
+MSCK REPAIR TABLE `db`.`t`;
+";
+        assert_eq!(sql(Dialect::Hive, r"/it's\${x}", "a`b"), expected);
+    }
+
+    #[test]
+    fn a_name_that_no_quoting_makes_safe_stays_inside_one_comment() {
+        for name in ["a\nDROP TABLE t;", "${env:HOME}"] {
+            let text = sql(Dialect::Spark, "/m", name);
+            let (note, rest) = text.split_once('\n').unwrap();
+            assert!(note.starts_with("-- The column") && !note.contains(['$', ';']), "{note}");
+            assert!(rest.starts_with("CREATE SCHEMA") && !rest.contains("string"), "{rest}");
+        }
+    }
+}
