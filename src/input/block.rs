@@ -114,7 +114,7 @@ impl Cells {
         self.spans.len()
     }
 
-    pub fn iter(&self) -> impl ExactSizeIterator<Item = Cell<'_>> {
+    pub fn iter(&self) -> impl DoubleEndedIterator<Item = Cell<'_>> {
         let text = self.text.as_str();
         self.spans.iter().map(move |span| Cell {
             kind: span.kind,

@@ -10,6 +10,7 @@ use crate::input::block::{Cells, Column, Lines, Values, shown};
 use crate::input::limits;
 use crate::input::names::{self, Names};
 use crate::input::value::calendar;
+use crate::input::value::number::Digits;
 
 /// One of a file's first records that is not blank.
 pub struct Record {
@@ -37,6 +38,13 @@ pub struct Score {
     /// The records that have as many fields, if that is more than one.
     alike: usize,
     pub filled: usize,
+}
+
+impl Score {
+    /// Any separator that a file does not use reads it as one column, so that alone says nothing.
+    pub fn is_telling(&self) -> bool {
+        self.known > 0 || self.alike > 0
+    }
 }
 
 pub fn find(records: &[Record], names: &Names) -> Option<Found> {
@@ -82,6 +90,14 @@ impl Header {
                 table.listed()
             );
         }
+        if found.score.known == 0 && starts_with_value(header) {
+            bail!(
+                Invalid,
+                "{word} {}: {} looks like a row; begin with a header that names the columns",
+                header.line,
+                shown(&header.fields.join(","))
+            );
+        }
         if let Some(record) = above.iter().find(|record| may_be_row(record, header)) {
             bail!(
                 Invalid,
@@ -122,8 +138,11 @@ impl Header {
 }
 
 fn may_be_row(record: &Record, header: &Record) -> bool {
-    let is_value = |text: &str| text.parse::<f64>().is_ok() || calendar::parse(text).is_ok();
-    let (filled, named) = (record.filled().count(), header.filled().count());
-    let starts_with_value = record.filled().next().is_some_and(is_value);
-    record.fields.len() >= header.fields.len() && (filled * 2 > named || starts_with_value)
+    let is_full = record.filled().count() * 2 > header.filled().count();
+    record.fields.len() >= header.fields.len() && (is_full || starts_with_value(record))
+}
+
+fn starts_with_value(record: &Record) -> bool {
+    let is_value = |text| Digits::parse(text).is_some() || calendar::parse(text).is_ok();
+    record.filled().next().is_some_and(is_value)
 }

@@ -6,6 +6,7 @@ mod header;
 mod json;
 mod parquet;
 mod text;
+mod totals;
 mod xlsx;
 
 use std::fs::File;

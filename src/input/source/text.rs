@@ -115,7 +115,8 @@ impl Text {
         let bytes = std::mem::replace(&mut self.buffer, rest);
         let line = self.line;
         self.line += line_ends(&bytes);
-        Stretch { bytes, line, transcoded: self.transcoded }
+        let is_last = self.ended && self.buffer.is_empty();
+        Stretch { bytes, line, is_last, transcoded: self.transcoded }
     }
 }
 
@@ -123,6 +124,7 @@ impl Text {
 pub struct Stretch {
     bytes: Vec<u8>,
     pub line: u64,
+    pub is_last: bool,
     transcoded: bool,
 }
 

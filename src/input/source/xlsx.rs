@@ -10,7 +10,7 @@ use calamine::{DataRef, ExcelDateTime, Reader, SheetType, SheetVisible, Xlsx};
 use chrono::NaiveTime;
 
 use super::header::{self, Found, Header, Record};
-use super::{Expected, Source};
+use super::{Expected, Source, totals};
 use crate::error::{Context, Error, Result, bail, contain_panic, err};
 use crate::input::block::{Block, CellsBuilder, Kind, Lines};
 use crate::input::limits;
@@ -19,8 +19,10 @@ use crate::input::pipeline::Stream;
 type Workbook = Xlsx<BufReader<File>>;
 
 /// A row that is not blank: its number, and its values by column.
+#[derive(Default)]
 struct Row {
     number: u64,
+    bytes: usize,
     cells: Vec<(usize, Value)>,
 }
 
@@ -91,10 +93,11 @@ fn choose_sheet(workbook: &mut Workbook, expected: &Expected) -> Result<Option<S
         if about.typ != SheetType::WorkSheet || about.visible != SheetVisible::Visible {
             continue;
         }
-        let mut records = Vec::new();
+        let (mut records, mut bytes) = (Vec::new(), 0);
         each_row(workbook, &about.name, |row| {
+            bytes += row.bytes;
             records.push(row.record());
-            Ok(records.len() < limits::HEADER_RECORDS)
+            Ok(records.len() < limits::HEADER_RECORDS && bytes < limits::PART_BYTES)
         })?;
         // A sheet has no separators to count, so every record is as wide as the widest.
         let width = records.iter().map(|record| record.fields.len()).max().unwrap_or(0);
@@ -129,18 +132,21 @@ fn read(
     let header_row = sheet.records.get(sheet.found.index).map_or(0, |record| record.line);
     let (mut rows, mut bytes) = (Vec::new(), 0);
     each_row(workbook, &sheet.name, |row| {
+        if rows.len() >= block_rows || bytes >= limits::PART_BYTES {
+            bytes = 0;
+            if !send(block(std::mem::take(&mut rows), header)?) {
+                return Ok(false);
+            }
+        }
         if row.number > header_row {
-            bytes +=
-                row.cells.iter().flat_map(|(_, value)| value).map(|v| v.1.len()).sum::<usize>();
+            bytes += row.bytes;
             rows.push(row);
         }
-        if rows.len() < block_rows && bytes < limits::PART_BYTES {
-            return Ok(true);
-        }
-        bytes = 0;
-        Ok(send(block(std::mem::take(&mut rows), header)?))
+        Ok(true)
     })?;
-    send(block(rows, header)?);
+    let last = block(rows, header)?;
+    totals::refuse(&last)?;
+    send(last);
     Ok(())
 }
 
@@ -174,7 +180,7 @@ fn each_row(
     mut visit: impl FnMut(Row) -> Result<bool>,
 ) -> Result<()> {
     let mut reader = workbook.worksheet_cells_reader(sheet).map_err(damaged)?;
-    let mut row = Row { number: 0, cells: Vec::new() };
+    let mut row = Row::default();
     while let Some(cell) = reader.next_cell_with_formula_metadata().map_err(damaged)? {
         let Some(value) = value(cell.value, cell.formula.is_some()) else { continue };
         let (number, position) = (u64::from(cell.pos.0) + 1, cell.pos.1 as usize);
@@ -183,10 +189,15 @@ fn each_row(
             return Err(damaged(format_args!("the cells of row {number} are out of order")));
         }
         if number != row.number {
-            let whole = std::mem::replace(&mut row, Row { number, cells: Vec::new() });
+            let whole = std::mem::replace(&mut row, Row { number, ..Row::default() });
             if !whole.is_blank() && !visit(whole)? {
                 return Ok(());
             }
+        }
+        row.bytes += value.as_ref().map_or(0, |(_, text)| text.len());
+        if row.bytes > limits::RECORD_BYTES {
+            let limit = limits::RECORD_BYTES >> 20;
+            bail!(Limit, "row {number} is longer than the limit of {limit} MiB");
         }
         row.cells.push((position, value));
     }

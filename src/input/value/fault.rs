@@ -18,6 +18,7 @@ pub enum Fault {
     Rounds,
     Range,
     Lost,
+    Coarse,
     OpenMark,
     MixedMarks,
     OpenOrder,
@@ -48,6 +49,9 @@ impl Fault {
             Self::Lost => "is longer than the 15 digits a spreadsheet keeps, so it may have been \
                 changed; enter it as text"
                 .into(),
+            Self::Coarse => format!(
+                "is a float too large to be exact, so it may have been rounded; write it as {column}"
+            ),
             Self::OpenMark => {
                 "may have a decimal mark or a thousands separator, and the file does \
                 not settle which; set the table property tarnfs.decimal-mark to point or comma"

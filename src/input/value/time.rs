@@ -11,6 +11,8 @@ use crate::input::block::{Cell, Kind};
 
 pub const DAY_SECONDS: i64 = 86_400;
 const SECOND_NANOS: i64 = 1_000_000_000;
+/// The years 1 to 9999. A count outside them is of a finer unit than the table was told.
+const COUNTED_SECONDS: std::ops::Range<i64> = -62_135_596_800..253_402_300_800;
 
 /// A reading of a clock, and that clock's offset from UTC where it is known.
 #[derive(Clone, Copy)]
@@ -33,9 +35,8 @@ impl Moment {
         let unit = rules.settings.epoch_unit.filter(|_| cell.kind != Kind::SheetNumber);
         if let Some((unit, count)) = unit.zip(Digits::parse(cell.text.trim())) {
             let nanos = count.scaled((SECOND_NANOS / per_second(unit)).ilog10())?;
-            let seconds = i64::try_from(nanos.div_euclid(SECOND_NANOS.into()));
-            let seconds =
-                seconds.ok().filter(|seconds| DateTime::from_timestamp(*seconds, 0).is_some());
+            let seconds = i64::try_from(nanos.div_euclid(SECOND_NANOS.into())).ok();
+            let seconds = seconds.filter(|seconds| COUNTED_SECONDS.contains(seconds));
             let nanos = nanos.rem_euclid(SECOND_NANOS.into()) as u32;
             return Ok(Self { seconds: seconds.ok_or(Fault::Range)?, nanos, offset: Some(0) });
         }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, Date32Array, Int64Array, StringArray, make_array};
 use arrow::compute::{CastOptions, cast, cast_with_options};
-use arrow::datatypes::{DataType, Int64Type, TimeUnit};
+use arrow::datatypes::{DataType, Decimal128Type, Float64Type, Int64Type, TimeUnit};
 use arrow::util::display::{FormatOptions, array_value_to_string};
 use iceberg::spec::{PrimitiveType, Type};
 
@@ -25,7 +25,7 @@ pub fn convert(array: &ArrayRef, wanted: Wanted, rules: &Rules) -> Result<ArrayR
     match (array.data_type(), wanted.arrow) {
         (D::Decimal128(_, from), D::Decimal128(precision, to)) if from == to => {
             // Nothing makes a writer keep to the precision it declares, so each value is checked.
-            let decimals = array.as_primitive::<arrow::datatypes::Decimal128Type>();
+            let decimals = array.as_primitive::<Decimal128Type>();
             let limit = 10u128.saturating_pow((*precision).into());
             if decimals.values().iter().any(|value| value.unsigned_abs() >= limit) {
                 return as_text(Kind::Number);
@@ -47,6 +47,10 @@ pub fn convert(array: &ArrayRef, wanted: Wanted, rules: &Rules) -> Result<ArrayR
         }
         // Whether 1.0 is "1" or "1.0" cannot be known, and in a key it would make two rows of one.
         (from, D::Utf8) if from.is_floating() => Err(mismatch(array, wanted)),
+        (D::Float32 | D::Float64, D::Int32 | D::Int64 | D::Decimal128(..)) => {
+            check_whole_digits(array, wanted)?;
+            as_text(Kind::Number)
+        }
         (from, _) if from.is_numeric() => as_text(Kind::Number),
         (D::Boolean, D::Utf8) | (D::Date32, D::Utf8) => as_text(Kind::Text),
         _ => Err(mismatch(array, wanted)),
@@ -66,6 +70,18 @@ pub fn mismatch(array: &ArrayRef, wanted: Wanted) -> Refusal {
     let (from, to) = (array.data_type(), type_name(wanted.table));
     let value = crate::input::block::shown(&display(array, row));
     Refusal::new(row, format_args!("{value} has the type {from}, not {to}; cast it when writing"))
+}
+
+/// pandas turns integers into floats when one is missing, which rounds the large ones.
+fn check_whole_digits(array: &ArrayRef, wanted: Wanted) -> Result<(), Refusal> {
+    let is_float = *array.data_type() == DataType::Float32;
+    let limit = (1u64 << if is_float { f32::MANTISSA_DIGITS } else { f64::MANTISSA_DIGITS }) as f64;
+    let doubles = cast(array, &DataType::Float64)?;
+    let mut doubles = doubles.as_primitive::<Float64Type>().iter();
+    match doubles.position(|value| value.is_some_and(|v| v.is_finite() && v.abs() >= limit)) {
+        Some(row) => Err(Refusal::of_value(row, &display(array, row), Fault::Coarse, wanted.table)),
+        None => Ok(()),
+    }
 }
 
 fn display(array: &ArrayRef, row: usize) -> String {

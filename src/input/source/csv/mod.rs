@@ -5,9 +5,9 @@ mod fields;
 use std::sync::Arc;
 
 use self::fields::{Dialect, Reader, Record};
-use super::header::{self, Found, Header};
+use super::header::{self, Found, Header, Score};
 use super::text::{Stretch, Text};
-use super::{Expected, Source};
+use super::{Expected, Source, totals};
 use crate::error::{Error, Result, bail, err};
 use crate::input::block::{Block, Cells, CellsBuilder, Kind, Lines, Span, shown};
 use crate::input::limits;
@@ -59,7 +59,8 @@ fn read_header(text: &mut Text, tabs: bool, expected: &Expected) -> Result<Optio
             separators.map(|separator| Sample::best(head, ended, separator, expected));
         // Of equal readings the first is wanted, and `max_by_key` gives the last.
         samples.reverse();
-        match samples.into_iter().max_by_key(|(_, found)| found.map(|found| found.score)) {
+        let score = |(_, found): &(_, Option<Found>)| found.map(|found| found.score);
+        match samples.into_iter().max_by_key(|sample| score(sample).filter(Score::is_telling)) {
             Some((sample, Some(found))) => break (sample, found),
             Some((Sample { stopped_by: Some(error), .. }, _)) => return Err(error),
             _ if ended => return Ok(None),
@@ -141,6 +142,7 @@ fn is_blank(text: &[u8], record: &Record) -> bool {
 
 fn blocks(stretch: Stretch, layout: Arc<Layout>) -> Stream<Block> {
     let mut reader = Reader { dialect: layout.dialect, at: 0, line: stretch.line };
+    let is_last = stretch.is_last;
     let (mut stretch, mut text) = (Some(stretch), Arc::default());
     stream(move || {
         match stretch.take() {
@@ -148,7 +150,11 @@ fn blocks(stretch: Stretch, layout: Arc<Layout>) -> Stream<Block> {
             None if reader.at >= text.len() => return Ok(None),
             None => {}
         }
-        block(&text, &mut reader, &layout).map(Some)
+        let block = block(&text, &mut reader, &layout)?;
+        if is_last && reader.at >= text.len() {
+            totals::refuse(&block)?;
+        }
+        Ok(Some(block))
     })
 }
 

@@ -65,9 +65,10 @@ impl Envelopes {
 
     fn is_event(&self, record: &Object) -> bool {
         let is_image = |name| record.member(name).is_some_and(|v| v.get().starts_with(['{', 'n']));
+        let is_imageless = || is_image("source") && self.expected.names.find("op").is_none();
         !self.has_event_columns
             && record.member("op").is_some()
-            && (is_image("after") || is_image("before"))
+            && (is_image("after") || is_image("before") || is_imageless())
     }
 
     fn schema(&mut self, json: &RawValue) -> Result<Arc<Described>> {
