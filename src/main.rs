@@ -17,6 +17,7 @@ mod stored;
 mod table;
 mod tree;
 mod view;
+mod write;
 mod warehouse;
 
 #[global_allocator]

@@ -12,7 +12,7 @@ mod infer;
 mod limits;
 mod names;
 mod object;
-mod pipeline;
+pub mod pipeline;
 mod settings;
 mod source;
 mod survey;

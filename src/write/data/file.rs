@@ -1,0 +1,187 @@
+//! One data file being written, a row group at a time, with its key index segment.
+
+use arrow::array::RecordBatch;
+use iceberg::spec::{DataContentType, DataFileBuilder, DataFileFormat, Struct};
+use parquet::arrow::arrow_writer::{
+    ArrowColumnChunk, ArrowColumnWriter, ArrowRowGroupWriterFactory, compute_leaves,
+};
+use parquet::file::metadata::KeyValue;
+use parquet::file::properties::EnabledStatistics;
+use parquet::file::writer::SerializedFileWriter;
+use parquet::schema::types::ColumnDescPtr;
+
+use super::column::{self, Chunk, PAGE_ROWS};
+use super::statistics::{self, NanCounts};
+use super::{Layout, SORTED_BY};
+use crate::error::{Context, Result, err};
+use crate::store::{Location, Upload};
+use crate::stored;
+use crate::table::iceberg::NewFile;
+use crate::write::index::{EncodedRun, SegmentWriter};
+
+/// A row group with fewer values than this is encoded sooner than a thread starts.
+const PARALLEL_VALUES: usize = 16 << 10;
+
+pub struct DataFile<'a> {
+    layout: &'a Layout,
+    location: Location,
+    partition: Struct,
+    writer: SerializedFileWriter<Upload>,
+    library: ArrowRowGroupWriterFactory,
+    /// Given up if the cache's disk fails, since a segment can be built later.
+    segment: Option<SegmentWriter>,
+    nans: NanCounts,
+}
+
+/// The work on a row group that one thread does.
+enum Job {
+    Index,
+    Flat(usize, ColumnDescPtr, column::Encoder),
+    /// A top-level column, with the parquet crate's writer for each of its leaves.
+    Library(usize, Vec<ArrowColumnWriter>),
+}
+
+enum Encoded {
+    Index(Option<EncodedRun>),
+    Flat(Box<Chunk>),
+    Library(Vec<ArrowColumnChunk>),
+}
+
+impl<'a> DataFile<'a> {
+    pub fn create(layout: &'a Layout, location: Location, partition: Struct) -> Result<Self> {
+        let env = layout.table.env();
+        let properties = stored::writer_properties()
+            .set_data_page_row_count_limit(PAGE_ROWS)
+            .set_statistics_enabled(EnabledStatistics::Chunk)
+            .set_offset_index_disabled(true)
+            .set_key_value_metadata(Some(vec![KeyValue::new(
+                SORTED_BY.into(),
+                layout.order_id.clone(),
+            )]));
+        let writer =
+            stored::writer(env.store.create(&location)?, layout.arrow.clone(), properties.build())?;
+        let (writer, library) = writer.into_serialized_writer()?;
+        let segment = layout.indexed.as_ref().map(|_| SegmentWriter::new(env));
+        Ok(Self {
+            layout,
+            location,
+            partition,
+            writer,
+            library,
+            segment,
+            nans: NanCounts::new(&layout.schema),
+        })
+    }
+
+    pub fn len(&self) -> u64 {
+        self.writer.bytes_written() as u64
+    }
+
+    /// `alone` says that no other file is being written, so this one may use every core.
+    pub fn write_group(&mut self, batches: &[RecordBatch], alone: bool) -> Result<()> {
+        let (layout, jobs) = (self.layout, self.jobs()?);
+        let values = batches.iter().map(RecordBatch::num_rows).sum::<usize>() * jobs.len();
+        let run = |job: Job| job.run(layout, batches);
+        let encoded = if alone && values >= PARALLEL_VALUES {
+            layout.table.env().parallel(jobs, run)?
+        } else {
+            jobs.into_iter().map(run).collect::<Result<_>>()?
+        };
+        batches.iter().try_for_each(|batch| self.nans.add(batch))?;
+        self.append(encoded).context(&self.location)
+    }
+
+    fn jobs(&self) -> Result<Vec<Job>> {
+        let parquet = self.writer.schema_descr();
+        let mut library = Vec::new();
+        let mut jobs = vec![Job::Index];
+        for (leaf, column) in parquet.columns().iter().enumerate() {
+            let root = parquet.get_column_root_idx(leaf);
+            let of = self.layout.arrow.field(root).data_type();
+            if let Some(encoder) = column::encoder(of, column.physical_type()) {
+                jobs.push(Job::Flat(root, column.clone(), encoder));
+                continue;
+            }
+            if library.is_empty() {
+                let group = self.writer.flushed_row_groups().len();
+                library.extend(self.library.create_column_writers(group)?.into_iter().map(Some));
+            }
+            match jobs.last_mut() {
+                Some(Job::Library(last, writers)) if *last == root => {
+                    writers.extend(library[leaf].take())
+                }
+                _ => jobs.push(Job::Library(root, library[leaf].take().into_iter().collect())),
+            }
+        }
+        Ok(jobs)
+    }
+
+    fn append(&mut self, encoded: Vec<Encoded>) -> Result<()> {
+        let mut group = self.writer.next_row_group()?;
+        for encoded in encoded {
+            match encoded {
+                Encoded::Index(run) => {
+                    self.segment
+                        .take_if(|segment| run.is_none_or(|run| segment.push(&run).is_err()));
+                }
+                Encoded::Flat(chunk) => group.append_column(&chunk.0, chunk.1)?,
+                Encoded::Library(chunks) => {
+                    chunks
+                        .into_iter()
+                        .try_for_each(|chunk| chunk.append_to_row_group(&mut group))?;
+                }
+            }
+        }
+        group.close()?;
+        Ok(())
+    }
+
+    /// Makes the file durable.
+    pub fn finish(self) -> Result<NewFile> {
+        let Layout { table, spec, schema, .. } = self.layout;
+        let groups = self.writer.flushed_row_groups();
+        let mut entry = DataFileBuilder::default();
+        entry.content(DataContentType::Data).file_format(DataFileFormat::Parquet);
+        entry.file_path(table.recorded(&self.location));
+        entry.partition_spec_id(spec.spec_id()).partition(self.partition);
+        entry.record_count(groups.iter().map(|group| group.num_rows() as u64).sum());
+        entry.sort_order_id(table.metadata().default_sort_order_id() as i32);
+        statistics::describe(&mut entry, schema, groups, &self.nans);
+        let size = self.writer.into_inner().context(&self.location)?.finish()?;
+        if let Some((segment, (indexed, _))) = self.segment.zip(self.layout.indexed.as_ref()) {
+            let _ = segment.finish(table.env(), Some(&indexed.name(&self.location, size)));
+        }
+        let file =
+            entry.file_size_in_bytes(size).build().map_err(|cause| err!(Corrupt, "{cause}"))?;
+        Ok(NewFile { spec_id: spec.spec_id(), file, sequence_number: None })
+    }
+}
+
+impl Job {
+    fn run(self, layout: &Layout, batches: &[RecordBatch]) -> Result<Encoded> {
+        Ok(match self {
+            Self::Index => {
+                let run = layout.indexed.as_ref().map(|(indexed, places)| {
+                    let columns = batches.iter().map(|batch| batch.project(places));
+                    indexed.run(&columns.collect::<Result<Vec<_>, _>>()?)
+                });
+                Encoded::Index(run.transpose()?)
+            }
+            Self::Flat(root, column, encoder) => {
+                let arrays: Vec<_> = batches.iter().map(|batch| batch.column(root)).collect();
+                Encoded::Flat(Box::new(encoder(&column, &arrays)?))
+            }
+            Self::Library(root, mut writers) => {
+                for batch in batches {
+                    let leaves = compute_leaves(layout.arrow.field(root), batch.column(root))?;
+                    writers
+                        .iter_mut()
+                        .zip(&leaves)
+                        .try_for_each(|(writer, leaf)| writer.write(leaf))?;
+                }
+                let chunks = writers.into_iter().map(ArrowColumnWriter::close);
+                Encoded::Library(chunks.collect::<Result<_, _>>()?)
+            }
+        })
+    }
+}

@@ -1,0 +1,1 @@
+//! Data files, read back by the parquet crate.

@@ -1,0 +1,324 @@
+//! A drop's rows in order of key, ready to be read for each plan.
+//!
+//! After the table's columns, each row carries what the fold must know of it: see [`Marks`].
+//! A drop that outgrows memory while still in order is not sorted or spilled at all: it streams
+//! from its files. Should a later row be out of order, that plan is given up and the drop sorted.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use arrow::array::{
+    Array, ArrayRef, AsArray, BinaryArray, BooleanArray, RecordBatch, UInt32Array, UInt64Array,
+};
+use arrow::buffer::BooleanBuffer;
+use arrow::datatypes::{Float32Type, Float64Type, Schema as ArrowSchema};
+use iceberg::spec::{SchemaRef, Transform};
+
+use super::Request;
+use super::keys::Keys;
+use super::remembered::PROPERTY;
+use super::sort::{self, OrderCheck, Sorted, Sorter};
+use crate::env::Env;
+use crate::error::{Result, bail, err};
+use crate::input::{self, Input, Mode, Presence, Rows, Target};
+use crate::stored::Batches;
+use crate::table::Table;
+use crate::table::iceberg::IcebergTable;
+
+/// The columns that follow the table's in a drop's batches.
+pub struct Marks<'a> {
+    /// Which of the commit's drops a row is from.
+    pub drop: &'a [u32],
+    /// How many rows come before it in that drop.
+    pub ordinal: &'a [u64],
+    pub deletes: &'a BooleanBuffer,
+    /// A bit for each column that the row lacks; empty where it lacks none.
+    pub absent: &'a BinaryArray,
+    pub keys: &'a BinaryArray,
+}
+
+impl<'a> Marks<'a> {
+    pub fn of(batch: &'a RecordBatch) -> Result<Self> {
+        let Some([drop, ordinal, deletes, absent, keys]) = batch.columns().last_chunk() else {
+            bail!(Corrupt, "a drop's rows have lost their marks");
+        };
+        let (drop, ordinal): (&UInt32Array, &UInt64Array) =
+            (drop.as_primitive(), ordinal.as_primitive());
+        Ok(Self {
+            drop: drop.values(),
+            ordinal: ordinal.values(),
+            deletes: deletes.as_boolean().values(),
+            absent: absent.as_binary(),
+            keys: keys.as_binary(),
+        })
+    }
+
+    pub fn lacks(&self, row: usize, column: usize) -> bool {
+        self.absent.value(row).get(column / 8).is_some_and(|bits| bits >> (column % 8) & 1 == 1)
+    }
+}
+
+/// A table as drops are read for it.
+#[derive(Clone)]
+pub struct Shape {
+    pub keys: Keys,
+    pub target: Target,
+}
+
+impl Shape {
+    pub fn new(table: &IcebergTable, schema: &SchemaRef) -> Result<Self> {
+        let keys = Keys::new(table, schema)?;
+        let fields = table.metadata().partition_specs_iter().flat_map(|spec| spec.fields());
+        let is_column = |name: &str| schema.field_by_name_case_insensitive(name).is_some();
+        let levels = fields.filter(|field| field.transform != Transform::Identity).map(|field| {
+            // As the tree names a level that would be taken for a column.
+            let mut name = field.name.clone();
+            while is_column(&name) {
+                name.push('_');
+            }
+            name
+        });
+        let mut transform_levels: Vec<_> = levels.collect();
+        transform_levels.sort();
+        let mut properties = table.description().properties.clone();
+        properties.remove(PROPERTY);
+        let target = Target {
+            schema: schema.clone(),
+            key: keys.key_fields().iter().map(|field| field.id).collect(),
+            ordering: keys.ordering_field().map(|field| field.id),
+            transform_levels,
+            properties,
+            zone: table.description().time_zone()?,
+        };
+        Ok(Self { keys, target })
+    }
+
+    /// With the columns that `tarnfs.schema.auto-add` takes from a drop.
+    pub fn widened(mut self, table: &IcebergTable, request: &Request) -> Result<Self> {
+        for input in request.inputs.iter().filter(|_| request.mode != Mode::Delete) {
+            let last_id =
+                table.metadata().last_column_id().max(self.keys.schema.highest_field_id());
+            if let Some(schema) = input::widened(table.env(), input, &self.target, last_id)? {
+                self = Self::new(table, &Arc::new(schema))?;
+            }
+        }
+        Ok(self)
+    }
+}
+
+impl PartialEq for Shape {
+    fn eq(&self, other: &Self) -> bool {
+        let (ours, theirs) = (&self.target, &other.target);
+        self.keys == other.keys
+            && (&ours.properties, &ours.transform_levels)
+                == (&theirs.properties, &theirs.transform_levels)
+    }
+}
+
+/// How to read a drop from its files.
+#[derive(Clone)]
+pub struct Reader {
+    env: Arc<Env>,
+    pub shape: Arc<Shape>,
+    pub mode: Mode,
+    inputs: Vec<Input>,
+    number: u32,
+}
+
+pub struct ReadDrop {
+    pub reader: Reader,
+    pub is_empty: bool,
+    rows: Supply,
+}
+
+enum Supply {
+    Sorted(Sorted),
+    /// With the rest of the reading that found it in order so far, for the first plan.
+    Streamed {
+        begun: Option<Batches>,
+        disorder: Arc<AtomicBool>,
+    },
+}
+
+impl Reader {
+    /// `number` tells the drop from the others of its commit.
+    pub fn new(
+        env: &Arc<Env>,
+        shape: &Arc<Shape>,
+        mode: Mode,
+        inputs: &[Input],
+        number: usize,
+    ) -> Self {
+        Self {
+            env: env.clone(),
+            shape: shape.clone(),
+            mode,
+            inputs: inputs.to_vec(),
+            number: number as u32,
+        }
+    }
+
+    pub fn number(&self) -> usize {
+        self.number as usize
+    }
+
+    /// The rows of every file, each with its file's name.
+    fn rows(&self) -> impl Iterator<Item = Result<(String, Rows)>> + Send + use<> {
+        let Self { env, shape, mode, inputs, .. } = self.clone();
+        inputs.into_iter().flat_map(move |input| {
+            let rows = input::read(&env, &input, &shape.target, mode);
+            let rows = rows.unwrap_or_else(|error| Box::new(std::iter::once(Err(error))));
+            rows.map(move |rows| Ok((input.name.clone(), rows?)))
+        })
+    }
+
+    /// Marked rows, in the files' order.
+    pub fn batches(&self) -> Batches {
+        let (reader, mut ordinal) = (self.clone(), 0);
+        Box::new(self.rows().map(move |rows| {
+            let (name, rows) = rows?;
+            if let Some((row, column)) = unusable_key(&reader.shape.keys, &rows.batch) {
+                bail!(Invalid, "{name}: {}: the key column {column} is NaN", rows.lines.name(row));
+            }
+            reader.mark(&rows.batch, &rows.present, rows.deletes, &mut ordinal)
+        }))
+    }
+
+    /// Marks whole rows that come from another table.
+    pub fn copied(&self, batches: Batches) -> Batches {
+        let (reader, mut ordinal) = (self.clone(), 0);
+        Box::new(batches.map(move |batch| {
+            let batch = batch?;
+            if let Some((_, column)) = unusable_key(&reader.shape.keys, &batch) {
+                bail!(Invalid, "the key column {column} is null or NaN in a row");
+            }
+            let nullable = batch
+                .schema_ref()
+                .fields()
+                .iter()
+                .map(|field| field.as_ref().clone().with_nullable(true));
+            let schema = Arc::new(ArrowSchema::new(nullable.collect::<Vec<_>>()));
+            reader.mark(
+                &RecordBatch::try_new(schema, batch.columns().to_vec())?,
+                &[],
+                None,
+                &mut ordinal,
+            )
+        }))
+    }
+
+    fn mark(
+        &self,
+        batch: &RecordBatch,
+        present: &[Presence],
+        deletes: Option<BooleanBuffer>,
+        ordinal: &mut u64,
+    ) -> Result<RecordBatch> {
+        let rows = batch.num_rows();
+        let ordinals = *ordinal..*ordinal + rows as u64;
+        *ordinal = ordinals.end;
+        let marks: [ArrayRef; 5] = [
+            Arc::new(UInt32Array::from_value(self.number, rows)),
+            Arc::new(UInt64Array::from_iter_values(ordinals)),
+            Arc::new(BooleanArray::from(deletes.unwrap_or_else(|| BooleanBuffer::new_unset(rows)))),
+            Arc::new(absent_bits(present, rows)),
+            Arc::new(self.shape.keys.of(batch)?),
+        ];
+        sort::extended(batch, marks)
+    }
+
+    /// The file and line of a row, for a message. Reading again is cheaper than carrying them.
+    pub fn locate(&self, mut ordinal: u64) -> Result<String> {
+        for rows in self.rows() {
+            let (name, rows) = rows?;
+            match ordinal.checked_sub(rows.batch.num_rows() as u64) {
+                Some(later) => ordinal = later,
+                None => return Ok(format!("{name}: {}", rows.lines.name(ordinal as usize))),
+            }
+        }
+        bail!(Invalid, "the file changed while it was being committed")
+    }
+}
+
+impl ReadDrop {
+    /// Reads a drop, holding about `budget` bytes. Only one that `may_stream` is left part read.
+    pub fn read(
+        reader: Reader,
+        mut batches: Batches,
+        budget: usize,
+        may_stream: bool,
+    ) -> Result<Self> {
+        let (mut sorter, mut is_empty) = (Sorter::new(&reader.env, budget), true);
+        while let Some(batch) = batches.next().transpose()? {
+            is_empty &= batch.num_rows() == 0;
+            sorter.push(batch)?;
+            if may_stream && sorter.is_full() && sorter.holds_all_in_order() {
+                let begun: Batches =
+                    Box::new(sorter.into_held().into_iter().map(Ok).chain(batches));
+                let rows = Supply::Streamed { begun: Some(begun), disorder: Arc::default() };
+                return Ok(Self { reader, is_empty, rows });
+            }
+        }
+        Ok(Self { reader, is_empty, rows: Supply::Sorted(sorter.finish()?) })
+    }
+
+    pub fn stream(&mut self) -> Result<Batches> {
+        let (begun, disorder) = match &mut self.rows {
+            Supply::Sorted(sorted) => return sorted.stream(),
+            Supply::Streamed { begun, disorder } => (begun.take(), disorder.clone()),
+        };
+        let mut check = OrderCheck::default();
+        Ok(Box::new(begun.unwrap_or_else(|| self.reader.batches()).map(move |batch| {
+            let batch = batch?;
+            let in_order = check.accepts(&batch)?;
+            disorder.store(!in_order, Ordering::Relaxed);
+            in_order
+                .then_some(batch)
+                .ok_or_else(|| err!(Cancelled, "the rows must be sorted first"))
+        })))
+    }
+
+    /// Whether its stream stopped at a row that was out of order.
+    pub fn needs_sorting(&self) -> bool {
+        matches!(&self.rows, Supply::Streamed { disorder, .. } if disorder.load(Ordering::Relaxed))
+    }
+}
+
+fn absent_bits(present: &[Presence], rows: usize) -> BinaryArray {
+    let lacking = || present.iter().enumerate().filter(|(_, presence)| **presence != Presence::All);
+    let width = lacking().next_back().map_or(0, |(last, _)| last / 8 + 1);
+    let mut bits = vec![0u8; width * rows];
+    for (column, presence) in lacking() {
+        for row in (0..rows).filter(|row| !presence.has(*row)) {
+            bits[row * width + column / 8] |= 1 << (column % 8);
+        }
+    }
+    BinaryArray::from_iter_values((0..rows).map(|row| &bits[row * width..][..width]))
+}
+
+/// The first row whose key equals no key, not even itself, and the column that makes it so.
+fn unusable_key<'a>(keys: &'a Keys, batch: &RecordBatch) -> Option<(usize, &'a str)> {
+    keys.key.iter().find_map(|&place| {
+        let column = batch.column(place);
+        let null = column.nulls().filter(|nulls| nulls.null_count() > 0);
+        let float = || {
+            column
+                .as_primitive_opt::<Float32Type>()?
+                .values()
+                .iter()
+                .position(|value| value.is_nan())
+        };
+        let double = || {
+            column
+                .as_primitive_opt::<Float64Type>()?
+                .values()
+                .iter()
+                .position(|value| value.is_nan())
+        };
+        let row = null
+            .and_then(|nulls| nulls.iter().position(|valid| !valid))
+            .or_else(float)
+            .or_else(double)?;
+        Some((row, keys.field(place).name.as_str()))
+    })
+}

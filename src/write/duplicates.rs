@@ -1,0 +1,60 @@
+//! Finds keys that are live more than once, from the data files themselves and not the index.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, RecordBatch};
+use arrow::util::display::array_value_to_string;
+
+use super::keys::{self, Keys};
+use super::sort::{self, Sorter};
+use super::sort_budget;
+use crate::error::Result;
+use crate::scan;
+use crate::table::iceberg::IcebergTable;
+
+const EXAMPLES: usize = 5;
+
+#[derive(Debug, Default)]
+pub struct Duplicates {
+    /// How many keys have more than one row.
+    pub count: u64,
+    /// The first few, as `column=value` pairs.
+    pub examples: Vec<String>,
+}
+
+pub fn duplicate_keys(table: &Arc<IcebergTable>) -> Result<Duplicates> {
+    let fields = Keys::new(table, table.metadata().current_schema())?.key_fields();
+    let (env, columns, mut found) = (table.env(), fields.len(), Duplicates::default());
+    if columns == 0 {
+        return Ok(found);
+    }
+    let mut sorter = Sorter::new(env, sort_budget(env));
+    for batch in
+        scan::all_rows(env, table.files(None)?.contents.slices.clone(), &keys::schema_of(fields)?)
+    {
+        let batch = batch?;
+        let bytes: ArrayRef = Arc::new(keys::encode_columns(&batch, 0..columns)?);
+        sorter.push(sort::extended(&batch, [bytes])?)?;
+    }
+    let (mut last, mut repeats) = (Vec::new(), 0u64);
+    for batch in sorter.finish()?.stream()? {
+        let batch = batch?;
+        for (row, key) in sort::sort_bytes(&batch)?.iter().flatten().enumerate() {
+            repeats = if key == last { repeats + 1 } else { 0 };
+            key.clone_into(&mut last);
+            found.count += u64::from(repeats == 1);
+            if repeats == 1 && found.examples.len() < EXAMPLES {
+                found.examples.push(spell(&batch, row, columns)?);
+            }
+        }
+    }
+    Ok(found)
+}
+
+fn spell(batch: &RecordBatch, row: usize, columns: usize) -> Result<String> {
+    let pair = |column| {
+        let value = array_value_to_string(batch.column(column), row)?;
+        Ok(format!("{}={value}", batch.schema_ref().field(column).name()))
+    };
+    Ok((0..columns).map(pair).collect::<Result<Vec<_>>>()?.join(", "))
+}

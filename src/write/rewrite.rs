@@ -1,0 +1,141 @@
+//! Compaction's writing: the live rows of some data files, in new ones.
+//!
+//! Large files that tarnfs wrote under the table's present layout are in order already, and are
+//! merged as they are read. Only the rest are sorted. Where each row came from goes to a scratch
+//! file, so that deletes committed meanwhile can be carried over.
+
+use std::cmp::Reverse;
+use std::fs::File;
+use std::io::{BufReader, Read, Seek, Write};
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, AsArray, RecordBatch, UInt64Array};
+use arrow::datatypes::UInt64Type;
+use iceberg::spec::SchemaRef;
+use roaring::RoaringTreemap;
+
+use super::data::{DataWriter, Layout};
+use super::keys::Keys;
+use super::sort::{self, Sorter};
+use super::{Uncommitted, sort_budget, stored_rows};
+use crate::env::Env;
+use crate::error::{Context, Result};
+use crate::input::pipeline;
+use crate::store::Location;
+use crate::stored::Batches;
+use crate::table::iceberg::{IcebergTable, LiveFile, NewFile};
+
+/// Files merged as they are read. Each holds a row group's chunks.
+const STREAMED_FILES: usize = 6;
+/// An origin is an input's number above this many bits of position.
+const POSITION_BITS: u32 = 40;
+
+pub struct Rewritten {
+    pub files: Vec<NewFile>,
+    env: Arc<Env>,
+    locations: Vec<Location>,
+    /// The origin of each written row, in order.
+    origins: File,
+}
+
+/// Writes under the table's current schema, partitioning and sort order. `pace` is called between
+/// batches, and its error stops the work. A failure leaves no file behind.
+pub fn rewrite(
+    table: &Arc<IcebergTable>,
+    inputs: &[Arc<LiveFile>],
+    pace: &dyn Fn() -> Result<()>,
+) -> Result<Rewritten> {
+    let env = table.env();
+    let schema = stored_rows::with_lineage(table, table.metadata().current_schema())?;
+    let layout = Arc::new(Layout::new(table, &Keys::new(table, &schema)?)?);
+    let streamed = streamed(env, &layout, inputs)?;
+    let mut sorter = Sorter::new(env, sort_budget(env));
+    let mut streams = Vec::new();
+    for (number, file) in inputs.iter().enumerate() {
+        let rows = read(env, &layout, &schema, file, number)?;
+        if streamed.contains(&number) {
+            streams.push(rows);
+            continue;
+        }
+        for batch in rows {
+            pace()?;
+            sorter.push(batch?)?;
+        }
+    }
+    streams.push(sorter.finish()?.stream()?);
+    // Decoding and merging go on while a row group is being encoded.
+    let merged = pipeline::flatten(Box::new(std::iter::once(sort::merge(streams))), env.threads)?;
+    let (mut writer, mut origins) = (DataWriter::in_order(&layout), env.cache.scratch()?);
+    for batch in merged {
+        pace()?;
+        let batch = batch?;
+        let origin = batch.column(schema.as_struct().fields().len()).as_primitive::<UInt64Type>();
+        origins.write_all(origin.values().inner()).context("cache directory")?;
+        writer.write(&batch)?;
+    }
+    let (files, mut uncommitted) = writer.finish()?;
+    Ok(Rewritten { files, env: env.clone(), locations: uncommitted.keep(), origins })
+}
+
+/// The inputs that need no sorting, of the largest few. All footers and dead rows are read here,
+/// many at once.
+fn streamed(env: &Arc<Env>, layout: &Layout, inputs: &[Arc<LiveFile>]) -> Result<Vec<usize>> {
+    let in_order = env.parallel_io(inputs.iter().collect(), |file| {
+        file.slice.dead_rows(env)?;
+        Ok(layout.is_followed_by(&file.slice.open(env)?))
+    })?;
+    let mut numbers: Vec<_> = (0..inputs.len()).filter(|number| in_order[*number]).collect();
+    numbers.sort_by_key(|number| Reverse(inputs[*number].entry.size));
+    numbers.truncate(STREAMED_FILES);
+    Ok(numbers)
+}
+
+/// A file's live rows, then each one's origin and sort bytes.
+fn read(
+    env: &Arc<Env>,
+    layout: &Arc<Layout>,
+    schema: &SchemaRef,
+    file: &LiveFile,
+    number: usize,
+) -> Result<Batches> {
+    let live = stored_rows::live_positions(env, file)?;
+    let batches = stored_rows::read(env, file, schema, live.clone())?;
+    let mut origins =
+        live.into_iter().map(move |position| (number as u64) << POSITION_BITS | position);
+    let layout = layout.clone();
+    Ok(Box::new(batches.map(move |batch| {
+        let batch: RecordBatch = batch?;
+        let origins =
+            UInt64Array::from(origins.by_ref().take(batch.num_rows()).collect::<Vec<_>>());
+        layout.sortable(&sort::extended(&batch, [Arc::new(origins) as ArrayRef])?)
+    })))
+}
+
+impl Rewritten {
+    /// Given positions in each input, the positions of those rows in each new file.
+    pub fn landed(&self, newly_dead: &[RoaringTreemap]) -> Result<Vec<RoaringTreemap>> {
+        let mut landed = vec![RoaringTreemap::new(); self.files.len()];
+        if newly_dead.iter().all(RoaringTreemap::is_empty) {
+            return Ok(landed);
+        }
+        let mut origins = BufReader::with_capacity(1 << 20, &self.origins);
+        origins.rewind()?;
+        for (new, landed) in self.files.iter().zip(&mut landed) {
+            for position in 0..new.file.record_count() {
+                let mut origin = [0; 8];
+                origins.read_exact(&mut origin)?;
+                let origin = u64::from_ne_bytes(origin);
+                let dead = newly_dead.get((origin >> POSITION_BITS) as usize);
+                if dead.is_some_and(|dead| dead.contains(origin & ((1 << POSITION_BITS) - 1))) {
+                    landed.insert(position);
+                }
+            }
+        }
+        Ok(landed)
+    }
+
+    /// Removes the files, which must not have been committed.
+    pub fn discard(self) {
+        drop(Uncommitted { env: self.env, locations: self.locations });
+    }
+}
