@@ -8,6 +8,7 @@ mod env;
 mod error;
 mod hive;
 mod input;
+mod maintain;
 mod memory;
 mod metrics;
 mod render;

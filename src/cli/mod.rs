@@ -1,12 +1,20 @@
 //! The command line: a file for each command.
 
+mod alter;
 mod cat;
+mod compact;
+mod create;
 mod ddl;
 mod demo;
+mod expire;
 mod history;
 mod manual;
 mod output;
+mod report;
+mod rollback;
+mod tag;
 mod target;
+mod verify;
 
 use std::process::ExitCode;
 
@@ -27,10 +35,24 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Create an Iceberg table
+    Create(create::Args),
     /// Print a table's merged rows, or its changes
     Cat(cat::Args),
     /// List a table's snapshots
     History(history::Args),
+    /// Change a table's columns, partitioning or properties
+    Alter(alter::Args),
+    /// Name a snapshot, and keep it from expiry
+    Tag(tag::Args),
+    /// Commit a new snapshot with the rows of an earlier one; history stays
+    Rollback(rollback::Args),
+    /// Merge small files and rewrite those with deleted rows, now
+    Compact(compact::Args),
+    /// Remove old snapshots and the files that only they need, now
+    Expire(expire::Args),
+    /// Check that every referenced file is there and whole, and that no key is live twice
+    Verify(verify::Args),
     /// Print SQL that declares a mounted data directory as an external table
     Ddl(ddl::Args),
     /// Build a small warehouse, mount it and show it at work
@@ -45,6 +67,13 @@ pub fn main() -> ExitCode {
     let result = contain_panic(|| match command {
         Command::Cat(args) => cat::run(args),
         Command::History(args) => history::run(args),
+        Command::Create(args) => create::run(args),
+        Command::Alter(args) => alter::run(args),
+        Command::Tag(args) => tag::run(args),
+        Command::Rollback(args) => rollback::run(args),
+        Command::Compact(args) => compact::run(args),
+        Command::Expire(args) => expire::run(args),
+        Command::Verify(args) => verify::run(args),
         Command::Ddl(args) => ddl::run(args),
         Command::Demo(args) => demo::run(args),
         Command::Manual(args) => manual::run(args),

@@ -1,0 +1,109 @@
+//! `tarnfs alter`: change a table's columns, partitioning or properties.
+
+use super::TableArgs;
+use super::report::{Planned, Report, count};
+use crate::error::Result;
+use crate::maintain::define::{Alteration, alter, parse_property, split_list};
+use crate::maintain::{Filter, drop_partitions};
+use crate::table::iceberg::Head;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    target: TableArgs,
+    #[command(subcommand)]
+    action: Action,
+    /// Check the change and report it, but do not make it
+    #[arg(long, global = true)]
+    dry_run: bool,
+    #[command(flatten)]
+    report: Report,
+}
+
+#[derive(clap::Subcommand)]
+enum Action {
+    /// Add a column, null in stored rows; a.b adds b to the struct a
+    AddColumn(Typed),
+    /// Rename a column; its values follow it
+    RenameColumn { name: String, new_name: String },
+    /// Drop a column from the table now; earlier snapshots keep it
+    DropColumn { name: String },
+    /// Widen int to bigint, float to double, or a decimal to more digits
+    WidenColumn(Typed),
+    /// Partition new files by these fields, or with '' by none
+    PartitionBy {
+        #[arg(required = true)]
+        fields: Vec<String>,
+    },
+    /// Delete every row of partitions, named as their directories are
+    DropPartition {
+        #[arg(required = true, value_name = "COLUMN=VALUE")]
+        partitions: Vec<Filter>,
+    },
+    /// Set table properties; format-version=3 upgrades the table
+    Set {
+        #[arg(required = true, value_name = "KEY=VALUE", value_parser = parse_property)]
+        properties: Vec<(String, String)>,
+    },
+    /// Remove table properties
+    Unset {
+        #[arg(required = true)]
+        keys: Vec<String>,
+    },
+}
+
+#[derive(clap::Args)]
+struct Typed {
+    name: String,
+    #[arg(value_name = "TYPE")]
+    of: Vec<String>,
+}
+
+impl Typed {
+    /// `note string` may come as one argument, as it does in `--columns`.
+    fn parts(self) -> (String, String) {
+        match self.name.trim().split_once(' ') {
+            Some((name, of)) if self.of.is_empty() => (name.to_owned(), of.to_owned()),
+            _ => (self.name, self.of.join(" ")),
+        }
+    }
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let Args { target, action, dry_run, report } = args;
+    let head = target.open()?.1.head()?;
+    let alteration = match action {
+        Action::AddColumn(typed) => {
+            let (name, of) = typed.parts();
+            Alteration::AddColumn { name, of }
+        }
+        Action::WidenColumn(typed) => {
+            let (name, to) = typed.parts();
+            Alteration::WidenColumn { name, to }
+        }
+        Action::RenameColumn { name, new_name } => Alteration::RenameColumn { name, to: new_name },
+        Action::DropColumn { name } => Alteration::DropColumn { name },
+        Action::PartitionBy { fields } => Alteration::PartitionBy(split_list(&fields.join(","))),
+        Action::Set { properties } => Alteration::Set(properties.into_iter().collect()),
+        Action::Unset { keys } => Alteration::Unset(keys),
+        Action::DropPartition { partitions } => {
+            return drop_rows(&head, &partitions, dry_run, &report);
+        }
+    };
+    alter(&head, &alteration, dry_run)?;
+    let location = head.table().root().clone();
+    let text = format!("{} {location}", if dry_run { "would alter" } else { "altered" });
+    report.print(&Planned { dry_run, facts: serde_json::json!({ "location": location }) }, &text)
+}
+
+fn drop_rows(head: &Head, partitions: &[Filter], dry_run: bool, report: &Report) -> Result<()> {
+    let facts = drop_partitions(head, partitions, dry_run)?;
+    let text = format!(
+        "{} {} in {}: {}",
+        if dry_run { "would drop" } else { "dropped" },
+        count(facts.rows, "row"),
+        count(facts.partitions.len(), "partition"),
+        facts.partitions.join(" ")
+    );
+    report.print(&Planned { dry_run, facts }, &text)
+}

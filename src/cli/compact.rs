@@ -1,0 +1,99 @@
+//! `tarnfs compact`: merge small files and rewrite those with deleted rows, now.
+
+use std::fmt::Write;
+
+use bytesize::ByteSize;
+use serde_json::json;
+
+use super::TableArgs;
+use super::report::{self, Planned, Report, count};
+use crate::error::Result;
+use crate::maintain::define::{sort_by, split_list};
+use crate::maintain::{self, Compacted, Effort, Filter, Pace, Task};
+use crate::table::iceberg::Head;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    target: TableArgs,
+    /// Only this partition, named as its directory is; may be repeated
+    #[arg(long, value_name = "COLUMN=VALUE")]
+    partition: Vec<Filter>,
+    /// Make this the table's sort order, and rewrite each partition whole in it
+    #[arg(long, value_name = "FIELDS")]
+    sort_by: Option<String>,
+    /// List the work, but do none of it
+    #[arg(long)]
+    dry_run: bool,
+    #[command(flatten)]
+    report: Report,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let head = args.target.open()?.1.head()?;
+    args.partition.iter().try_for_each(|filter| filter.check(&head.table()))?;
+    let effort = match &args.sort_by {
+        Some(fields) => {
+            Effort::Cluster { reordered: sort_by(&head, &split_list(fields), args.dry_run)? }
+        }
+        None => Effort::Thorough,
+    };
+    let tasks = maintain::tasks(&head.table(), effort, &args.partition)?;
+    if args.dry_run {
+        return list(&tasks, &args.report);
+    }
+    let facts = compact(&head, tasks, &args.partition)?;
+    let mut text = match facts.commits {
+        0 if facts.abandoned == 0 => "nothing to compact".to_owned(),
+        _ => format!(
+            "compacted {} ({}) into {} ({})",
+            count(facts.files_removed, "file"),
+            ByteSize(facts.bytes_removed),
+            facts.files_added,
+            ByteSize(facts.bytes_added)
+        ),
+    };
+    if facts.abandoned > 0 {
+        let _ = write!(
+            text,
+            "; gave up {} that other commits overtook",
+            count(facts.abandoned, "rewrite")
+        );
+    }
+    args.report.print(&Planned { dry_run: false, facts }, &text)
+}
+
+/// A second pass merges what the first left in pieces: a partition with more files than one task
+/// takes, or rows from a former partitioning. A busy table would never run out of work, so it ends there.
+fn compact(head: &Head, tasks: Vec<Task>, only: &[Filter]) -> Result<Compacted> {
+    let bar = report::progress("compacting", "{wide_bar} {bytes}/{total_bytes}");
+    let pace = Pace { progress: &|bytes| bar.inc(bytes), ..Pace::FULL };
+    let mut done = Compacted::default();
+    let mut pass = |tasks: Vec<Task>| {
+        bar.set_length(bar.position() + tasks.iter().map(Task::bytes).sum::<u64>());
+        maintain::compact(head, tasks, &pace, &mut done)
+    };
+    pass(tasks)?;
+    pass(maintain::tasks(&head.table(), Effort::Pieces, only)?)?;
+    Ok(done)
+}
+
+fn list(tasks: &[Task], report: &Report) -> Result<()> {
+    let fact = |task: &Task| json!({ "partition": task.partition, "files": task.files.len(), "bytes": task.bytes() });
+    let line = |task: &Task| {
+        let place = if task.partition.is_empty() {
+            String::new()
+        } else {
+            format!(" in {}", task.partition)
+        };
+        format!(
+            "would compact {} ({}){place}",
+            count(task.files.len(), "file"),
+            ByteSize(task.bytes())
+        )
+    };
+    let lines: Vec<_> = tasks.iter().map(line).collect();
+    let text = if lines.is_empty() { "nothing to compact".to_owned() } else { lines.join("\n") };
+    let facts = json!({ "tasks": tasks.iter().map(fact).collect::<Vec<_>>() });
+    report.print(&Planned { dry_run: true, facts }, &text)
+}

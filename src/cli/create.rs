@@ -1,0 +1,152 @@
+//! `tarnfs create`: create an Iceberg table.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use iceberg::spec::{FormatVersion, Schema};
+use serde_json::json;
+
+use super::report::{self, Report, count};
+use super::{EnvArgs, TableArgs};
+use crate::env::Env;
+use crate::error::{Context, Result, bail};
+use crate::input::{self, Input};
+use crate::maintain::define::{Definition, copy_rows, parse_columns, parse_property, split_list};
+use crate::table::iceberg::{Head, IcebergTable};
+use crate::table::{Contents, Counts, Selection, Table};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    target: TableArgs,
+    #[command(flatten)]
+    shape: Shape,
+    /// The columns that identify a row; without a key, drops append
+    #[arg(long, value_name = "A,B")]
+    key: Option<String>,
+    /// The column whose larger value wins between rows of one key
+    #[arg(long, value_name = "COLUMN")]
+    ordering: Option<String>,
+    /// Columns, and year(c), month(c), day(c), hour(c), bucket(N,c) or truncate(N,c)
+    #[arg(long, value_name = "FIELDS")]
+    partition_by: Option<String>,
+    /// The order of rows in files, such as 'region, ts desc' [default: the key]
+    #[arg(long, value_name = "FIELDS")]
+    sort_by: Option<String>,
+    /// How long snapshots are kept [default: 31d]
+    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+    retain: Option<Duration>,
+    /// Iceberg's format version [default: 2, or 3 where a column's type needs it]
+    #[arg(long, value_parser = ["2", "3"])]
+    format_version: Option<String>,
+    /// A table property; may be repeated
+    #[arg(long, value_name = "KEY=VALUE", value_parser = parse_property)]
+    set: Vec<(String, String)>,
+    #[command(flatten)]
+    report: Report,
+}
+
+#[derive(clap::Args)]
+#[group(required = true, multiple = false)]
+struct Shape {
+    /// Names and types, such as 'id bigint, amount decimal(12,2) not null, tags list<string>'
+    #[arg(long)]
+    columns: Option<String>,
+    /// Take the columns, but no rows, from a file that the inbox could read
+    #[arg(long, value_name = "FILE")]
+    like: Option<PathBuf>,
+    /// Copy the rows, key, ordering and partitioning of any readable table
+    #[arg(long, value_name = "TABLE")]
+    from: Option<String>,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let (env, catalog, path) = args.target.catalog()?;
+    let cache = tempfile::tempdir_in(env.cache.scratch_dir())?;
+    let source =
+        args.shape.from.as_deref().map(|from| open_source(&args.target, from, cache.path()));
+    let source = source.transpose()?;
+    let copied = match &source {
+        Some((env, table)) => Some((env, table.contents(&Selection::Current)?)),
+        None => None,
+    };
+    let definition = definition(&args, &env, source.as_ref().map(|(_, table)| &**table))?;
+    let creation = definition.check(path.last().map_or("", String::as_str))?;
+    let head = Head::new(IcebergTable::open(env, catalog.create(&path, creation)?)?);
+    let location = head.table().root().clone();
+    let counts = copied.map(|(env, contents)| copy(env, &contents, &head)).transpose();
+    let counts = counts.context(format_args!("{location} was created, but has no rows"))?;
+    let (rows, folded) =
+        counts.map_or((0, 0), |counts| (counts.inserted, counts.updated + counts.stale));
+    // Hudi's keys need be unique only within a partition. Asking for a key is asking to fold.
+    if folded > 0 && args.key.is_none() {
+        bail!(
+            Invalid,
+            "{location} was created, but lacks {} whose key is in the source more than once; \
+             remove it, and pass --key with more columns, or --key '' for none",
+            count(folded, "row")
+        );
+    }
+
+    let columns = head.table().metadata().current_schema().as_struct().fields().len();
+    let mut text = format!("created {location} with {}", count(columns, "column"));
+    text.extend(counts.map(|_| format!(" and {}", count(rows, "row"))));
+    text.extend((folded > 0).then(|| format!("; {folded} more lost to rows of the same key")));
+    let facts = json!({ "location": location, "columns": columns, "rows": rows, "folded": folded });
+    args.report.print(&facts, &text)
+}
+
+/// With `--catalog`, the source is a name in it too, unless it is spelled as a location.
+fn open_source(target: &TableArgs, from: &str, cache: &Path) -> Result<(Arc<Env>, Arc<dyn Table>)> {
+    let is_name = !from.starts_with(['/', '.']) && !from.contains(":/");
+    let (env, open) = TableArgs {
+        table: from.to_owned(),
+        catalog: target.catalog.clone().filter(|_| is_name),
+        warehouse: target.warehouse.clone(),
+        env: EnvArgs { cache_dir: Some(cache.to_owned()), ..target.env.clone() },
+    }
+    .open()?;
+    Ok((env, open.table()?))
+}
+
+fn definition(args: &Args, env: &Arc<Env>, source: Option<&dyn Table>) -> Result<Definition> {
+    let mut definition = match (&args.shape.columns, &args.shape.like, source) {
+        (Some(columns), ..) => Definition::new(parse_columns(columns)?),
+        (_, Some(file), _) => Definition::new(infer(env, file, args)?),
+        (.., Some(source)) => Definition::like(source.description()),
+        _ => bail!(Invalid, "give --columns, --like or --from"),
+    };
+    if let Some(key) = &args.key {
+        definition.key = split_list(key);
+        definition.ordering.take_if(|_| definition.key.is_empty());
+    }
+    if let Some(ordering) = &args.ordering {
+        definition.ordering = Some(ordering.clone()).filter(|name| !name.is_empty());
+    }
+    if let Some(fields) = &args.partition_by {
+        definition.partition_by = split_list(fields);
+    }
+    let version = |text: &str| if text == "3" { FormatVersion::V3 } else { FormatVersion::V2 };
+    Ok(Definition {
+        sort_by: split_list(args.sort_by.as_deref().unwrap_or_default()),
+        retain: args.retain,
+        format_version: args.format_version.as_deref().map(version),
+        properties: args.set.iter().cloned().collect(),
+        ..definition
+    })
+}
+
+fn infer(env: &Arc<Env>, path: &Path, args: &Args) -> Result<Schema> {
+    let version = args.format_version.clone().map(|version| ("format-version".to_owned(), version));
+    let properties = args.set.iter().cloned().chain(version).collect();
+    let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+    let input = Input { path: path.to_owned(), name, levels: Vec::new() };
+    input::infer(env, &input, &properties).context(path.display())
+}
+
+fn copy(env: &Arc<Env>, source: &Contents, head: &Head) -> Result<Counts> {
+    let bar = report::progress("copying", "{human_pos} rows");
+    let shown = bar.clone();
+    copy_rows(env, source, head, move |rows| shown.inc(rows))
+}

@@ -1,0 +1,32 @@
+//! `tarnfs rollback`: commit a new snapshot with the rows of an earlier one; history stays.
+
+use serde_json::json;
+
+use super::TableArgs;
+use super::report::{Planned, Report};
+use crate::error::Result;
+use crate::maintain;
+use crate::table::{Snapshot, Table};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    target: TableArgs,
+    /// Its directory's name, its id, or a ref
+    snapshot: String,
+    /// Check that the snapshot can be restored, but do not restore it
+    #[arg(long)]
+    dry_run: bool,
+    #[command(flatten)]
+    report: Report,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let head = args.target.open()?.1.head()?;
+    let restored = maintain::rollback(&head, &args.snapshot, args.dry_run)?.name();
+    let facts =
+        json!({ "restored": restored, "snapshot": head.table().current().map(Snapshot::name) });
+    let text =
+        format!("{} to {restored}", if args.dry_run { "would roll back" } else { "rolled back" });
+    args.report.print(&Planned { dry_run: args.dry_run, facts }, &text)
+}

@@ -1,0 +1,44 @@
+//! `tarnfs tag`: name a snapshot, and keep it from expiry.
+
+use serde_json::json;
+
+use super::TableArgs;
+use super::report::{Planned, Report};
+use crate::error::Result;
+use crate::maintain;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    target: TableArgs,
+    /// The tag, which appears under refs/
+    name: String,
+    /// Its directory's name, its id, or a ref [default: the current snapshot]
+    snapshot: Option<String>,
+    /// Move a tag that exists
+    #[arg(long)]
+    force: bool,
+    /// Remove the tag, so that its snapshot can expire
+    #[arg(long, conflicts_with_all = ["snapshot", "force"])]
+    delete: bool,
+    /// With --delete, report the tag but leave it
+    #[arg(long, requires = "delete")]
+    dry_run: bool,
+    #[command(flatten)]
+    report: Report,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let Args { name, dry_run, .. } = &args;
+    let head = args.target.open()?.1.head()?;
+    let (id, text) = if args.delete {
+        let id = maintain::untag(&head, name, *dry_run)?;
+        let verb = if *dry_run { "would delete" } else { "deleted" };
+        (id.to_string(), format!("{verb} the tag {name} of snapshot {id}"))
+    } else {
+        let snapshot = maintain::tag(&head, name, args.snapshot.as_deref(), args.force)?;
+        (snapshot.id.clone(), format!("tagged {} as {name}", snapshot.name()))
+    };
+    let facts = json!({ "tag": name, "id": id, "deleted": args.delete });
+    args.report.print(&Planned { dry_run: *dry_run, facts }, &text)
+}

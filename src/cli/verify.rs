@@ -1,0 +1,48 @@
+//! `tarnfs verify`: check that every referenced file is there and whole, and that no key is live twice.
+
+use super::TableArgs;
+use super::report::{self, Report, count};
+use crate::catalog::Entry;
+use crate::error::{Result, bail};
+use crate::maintain;
+use crate::table::iceberg::IcebergTable;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    target: TableArgs,
+    #[command(flatten)]
+    report: Report,
+}
+
+pub fn run(mut args: Args) -> Result<()> {
+    // A cached copy would hide damage to the stored file, so the check gets an empty cache.
+    let (usual, catalog, path) = args.target.catalog()?;
+    let cache = tempfile::tempdir_in(usual.cache.scratch_dir())?;
+    args.target.env.cache_dir = Some(cache.path().to_owned());
+    let (env, open) = args.target.open()?;
+    let iceberg = match catalog.find(&path)? {
+        Some(Entry::Iceberg(pointer)) => Some(IcebergTable::open(env.clone(), pointer)?),
+        _ => None,
+    };
+    let table = iceberg.clone().map_or_else(|| open.table(), |table| Ok(table as _))?;
+    let bar = report::progress("verifying", "{wide_bar} {pos}/{len}");
+    let progress = |total: usize| {
+        bar.set_length(total as u64);
+        bar.inc(1);
+    };
+    let facts = maintain::verify(&env, &*table, iceberg.as_ref(), &progress)?;
+    drop(bar);
+    let summary = format!(
+        "checked {}, {} and {}",
+        count(facts.snapshots, "snapshot"),
+        count(facts.files, "file"),
+        count(facts.rows, "live row")
+    );
+    let lines: Vec<_> = facts.problems.iter().chain([&summary]).map(String::as_str).collect();
+    args.report.print(&facts, &lines.join("\n"))?;
+    if let Some(first) = facts.problems.first() {
+        bail!(Corrupt, "found {}; the first: {first}", count(facts.problems.len(), "problem"));
+    }
+    Ok(())
+}

@@ -1,0 +1,102 @@
+//! The table properties that steer maintenance, parsed.
+//!
+//! A value that does not parse is an error, never a default: a misspelt retention must not
+//! expire history.
+
+use std::collections::HashMap;
+use std::str::FromStr;
+use std::time::Duration;
+
+use crate::error::{Result, bail, err};
+
+pub const ENABLED: &str = "tarnfs.maintenance";
+pub const MAX_AGE: &str = "history.expire.max-snapshot-age-ms";
+pub const MIN_SNAPSHOTS: &str = "history.expire.min-snapshots-to-keep";
+pub const DAY: Duration = Duration::from_hours(24);
+
+#[derive(Clone, Debug)]
+pub struct Policy {
+    /// False where the table's files may be shared, so that none may be deleted.
+    pub may_delete: bool,
+    pub max_age: Duration,
+    pub min_snapshots: usize,
+    pub max_snapshots: usize,
+    pub max_ref_age: Duration,
+    pub orphan_age: Duration,
+    pub target_bytes: u64,
+    /// How many small files a partition collects before they are merged.
+    pub min_files: usize,
+    /// The share of dead rows at which a file is rewritten.
+    pub dead_ratio: f64,
+}
+
+impl Policy {
+    /// The defaults of Iceberg's own properties are Iceberg's.
+    pub fn read(properties: &HashMap<String, String>) -> Result<Self> {
+        let read = Properties(properties);
+        let time = |text: &str| humantime::parse_duration(text).ok();
+        let ratio = |text: &str| text.parse().ok().filter(|ratio| *ratio > 0.0 && *ratio <= 1.0);
+        Ok(Self {
+            may_delete: read.flag("gc.enabled")?.unwrap_or(true),
+            max_age: read.milliseconds(MAX_AGE)?.unwrap_or(5 * DAY),
+            min_snapshots: read.at_least(1, MIN_SNAPSHOTS)?.unwrap_or(1),
+            max_snapshots: read.at_least(1, "tarnfs.max-snapshots")?.unwrap_or(10_000),
+            max_ref_age: read
+                .milliseconds("history.expire.max-ref-age-ms")?
+                .unwrap_or(Duration::MAX),
+            orphan_age: read.get("tarnfs.orphan-age", "a time like 3d", time)?.unwrap_or(3 * DAY),
+            target_bytes: read.at_least(1, "write.target-file-size-bytes")?.unwrap_or(512 << 20),
+            min_files: read.at_least(2, "tarnfs.compaction.min-files")?.unwrap_or(16),
+            dead_ratio: read
+                .get("tarnfs.compaction.dead-ratio", "a number above 0 and up to 1", ratio)?
+                .unwrap_or(0.2),
+        })
+    }
+
+    /// Whether mounts tend the table. Nothing else in an untended table's properties matters.
+    pub fn is_enabled(properties: &HashMap<String, String>) -> bool {
+        matches!(Properties(properties).flag(ENABLED), Ok(Some(true)))
+    }
+
+    pub fn check_may_delete(&self) -> Result<()> {
+        if !self.may_delete {
+            bail!(
+                Denied,
+                "gc.enabled is false, which says that another table may share these files"
+            );
+        }
+        Ok(())
+    }
+}
+
+pub struct Properties<'a>(pub &'a HashMap<String, String>);
+
+impl Properties<'_> {
+    pub fn get<T>(
+        &self,
+        key: &str,
+        wanted: &str,
+        parse: impl Fn(&str) -> Option<T>,
+    ) -> Result<Option<T>> {
+        let parse =
+            |text: &String| parse(text).ok_or(err!(Invalid, "{key} is {text:?}, not {wanted}"));
+        self.0.get(key).map(parse).transpose()
+    }
+
+    pub fn flag(&self, key: &str) -> Result<Option<bool>> {
+        self.get(key, "true or false", |text| text.to_ascii_lowercase().parse().ok())
+    }
+
+    pub fn at_least<T: FromStr + From<u8> + PartialOrd>(
+        &self,
+        least: u8,
+        key: &str,
+    ) -> Result<Option<T>> {
+        let parse = |text: &str| text.parse().ok().filter(|number| *number >= T::from(least));
+        self.get(key, &format!("a whole number from {least} up"), parse)
+    }
+
+    fn milliseconds(&self, key: &str) -> Result<Option<Duration>> {
+        Ok(self.at_least(0, key)?.map(Duration::from_millis))
+    }
+}
