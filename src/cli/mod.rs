@@ -10,6 +10,7 @@ mod expire;
 mod history;
 mod manual;
 mod output;
+mod put;
 mod report;
 mod rollback;
 mod tag;
@@ -37,6 +38,8 @@ struct Cli {
 enum Command {
     /// Create an Iceberg table
     Create(create::Args),
+    /// Commit files to a table, as its inbox would
+    Put(put::Args),
     /// Print a table's merged rows, or its changes
     Cat(cat::Args),
     /// List a table's snapshots
@@ -65,6 +68,7 @@ enum Command {
 pub fn main() -> ExitCode {
     let command = Cli::parse().command;
     let result = contain_panic(|| match command {
+        Command::Put(args) => put::run(args),
         Command::Cat(args) => cat::run(args),
         Command::History(args) => history::run(args),
         Command::Create(args) => create::run(args),

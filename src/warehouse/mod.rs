@@ -1,5 +1,6 @@
 //! The tables of a catalog, each opened at first use and shared by all who use it.
 
+mod committer;
 mod errors;
 mod open_table;
 mod status;
@@ -116,6 +117,11 @@ impl Warehouse {
 
     pub fn error_log(&self) -> String {
         self.errors.text()
+    }
+
+    /// Finishes the commits under way, and refuses further ones.
+    pub fn shut_down(&self) {
+        self.tables().iter().for_each(|table| table.close());
     }
 }
 

@@ -10,12 +10,14 @@ use std::time::Instant;
 use parking_lot::{Condvar, Mutex};
 
 use super::Settings;
+use super::committer::Committer;
 use crate::catalog::Entry;
 use crate::env::Env;
 use crate::error::{Error, ErrorKind, Result, bail, contain_panic};
 use crate::memory::Flights;
 use crate::table::iceberg::{Head, IcebergTable};
 use crate::table::{self, Format, Table};
+use crate::write::{self, Outcome, Request};
 
 static NEXT_SERIAL: AtomicU64 = AtomicU64::new(0);
 
@@ -28,6 +30,7 @@ pub struct OpenTable {
     state: Mutex<State>,
     refreshes: Flights<Opened>,
     released: Condvar,
+    committer: Committer,
 }
 
 #[derive(Clone)]
@@ -53,7 +56,7 @@ pub struct Hold(Arc<OpenTable>);
 
 impl OpenTable {
     pub(super) fn new(env: Arc<Env>, settings: Settings, path: Vec<String>, entry: Entry) -> Self {
-        let (state, refreshes, released) = Default::default();
+        let (state, refreshes, released, committer) = Default::default();
         Self {
             env,
             settings,
@@ -63,6 +66,7 @@ impl OpenTable {
             state,
             refreshes,
             released,
+            committer,
         }
     }
 
@@ -147,6 +151,19 @@ impl OpenTable {
         table.description().read_only.clone().or_else(flag)
     }
 
+    /// Commits a drop, and returns once it is durable or refused.
+    pub fn submit(&self, request: Request) -> Result<Outcome> {
+        let started = Instant::now();
+        let head = self.head()?;
+        let outcome = self.committer.submit(request, |requests| write::commit(&head, requests))?;
+        self.env.metrics.observe("commit_seconds", &[], started.elapsed());
+        Ok(outcome)
+    }
+
+    pub fn is_committing(&self) -> bool {
+        self.committer.is_busy()
+    }
+
     pub fn hold(self: &Arc<Self>) -> Hold {
         self.state.lock().holds += 1;
         Hold(self.clone())
@@ -166,6 +183,10 @@ impl OpenTable {
     /// Whether the table's metadata was missing when last asked for.
     pub(super) fn is_gone(&self) -> bool {
         self.state.lock().gone
+    }
+
+    pub(super) fn close(&self) {
+        self.committer.close();
     }
 
     fn opened(&self) -> Option<Opened> {

@@ -1,0 +1,109 @@
+//! `tarnfs put`: the inbox without a mount.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader};
+use std::path::{Path, PathBuf};
+
+use serde_json::json;
+use sha2::{Digest, Sha256};
+use tempfile::NamedTempFile;
+
+use super::{TableArgs, print, print_json, spinner};
+use crate::env::Env;
+use crate::error::{Context, Result, bail};
+use crate::input::{Input, Mode};
+use crate::table::{Counts, Source};
+use crate::write::Request;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    target: TableArgs,
+    /// Parquet, CSV, TSV, JSON Lines, JSON or xlsx files, applied in order; - is standard input
+    #[arg(required = true, value_name = "FILE")]
+    files: Vec<PathBuf>,
+    /// Set the files' columns on keys that exist, whatever their ordering value
+    #[arg(long, group = "mode")]
+    update: bool,
+    /// Delete the keys in the files
+    #[arg(long, group = "mode")]
+    delete: bool,
+    /// Replace the partitions that the files have rows for
+    #[arg(long, group = "mode")]
+    overwrite: bool,
+    /// Report as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let (env, table) = args.target.open()?;
+    let head = table.head()?;
+    let progress = spinner(format_args!("committing to {}", args.target.table));
+    let flags = [
+        (args.update, Mode::Update),
+        (args.delete, Mode::Delete),
+        (args.overwrite, Mode::Overwrite),
+    ];
+    let mode =
+        flags.into_iter().find_map(|(set, mode)| set.then_some(mode)).unwrap_or(Mode::Upsert);
+    let mut request = Request { sources: Vec::new(), mode, inputs: Vec::new(), retry: false };
+    let mut spools = Vec::new();
+    for file in &args.files {
+        let spool = spool(&env, file).context(file.display())?;
+        let path = std::path::absolute(spool.as_ref().map_or(file.as_path(), NamedTempFile::path))?;
+        let name = file.file_name().unwrap_or_default().to_string_lossy().into_owned();
+        let sha256 = sha256(&path).context(file.display())?;
+        request.sources.push(Source {
+            id: env.clock.uuid(),
+            name: name.clone(),
+            sha256,
+            uid: nix::unistd::getuid().as_raw(),
+        });
+        request.inputs.push(Input { path, name, levels: Vec::new() });
+        spools.push(spool);
+    }
+    let outcome = table.submit(request)?;
+    drop(progress);
+    let committed = head.table();
+    let snapshot = outcome.snapshot.and_then(|id| {
+        crate::table::Table::find(&*committed, &id).map(|found| found.name()).or(Some(id))
+    });
+    let Counts { inserted, updated, deleted, stale, unmatched } = outcome.counts;
+    if args.json {
+        return print_json(
+            &json!({"snapshot": snapshot, "inserted": inserted, "updated": updated, "deleted": deleted, "stale": stale, "unmatched": unmatched}),
+        );
+    }
+    print(format_args!(
+        "{}: {}",
+        snapshot.as_deref().unwrap_or("nothing to commit"),
+        outcome.counts
+    ))
+}
+
+/// Copies standard input or a pipe to disk, since a drop is read more than once.
+fn spool(env: &Env, file: &Path) -> Result<Option<NamedTempFile>> {
+    let mut stream: Box<dyn io::Read> = match file.to_str() {
+        Some("-") => Box::new(io::stdin()),
+        _ if file.is_dir() => {
+            bail!(Invalid, "is a directory; name its files, or copy it into the inbox of a mount")
+        }
+        _ if file.metadata()?.is_file() => return Ok(None),
+        _ => Box::new(File::open(file)?),
+    };
+    let mut spool = NamedTempFile::new_in(env.cache.scratch_dir())?;
+    io::copy(&mut stream, &mut spool)?;
+    Ok(Some(spool))
+}
+
+fn sha256(path: &Path) -> io::Result<String> {
+    let (mut file, mut hasher) =
+        (BufReader::with_capacity(256 << 10, File::open(path)?), Sha256::new());
+    while let piece @ [_, ..] = file.fill_buf()? {
+        hasher.update(piece);
+        let len = piece.len();
+        file.consume(len);
+    }
+    Ok(hex::encode(hasher.finalize()))
+}
