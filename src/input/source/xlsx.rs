@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::mpsc::sync_channel;
 
 use calamine::{DataRef, ExcelDateTime, Reader, SheetType, SheetVisible, Xlsx};
-use chrono::NaiveTime;
+use chrono::{NaiveTime, TimeDelta};
 
 use super::header::{self, Found, Header, Record};
 use super::{Expected, Source, totals};
@@ -251,14 +251,20 @@ fn value(data: DataRef, is_formula: bool) -> Option<Value> {
     }))
 }
 
-/// ISO 8601 to the millisecond, which is all that a spreadsheet keeps.
+/// ISO 8601.
 fn moment(serial: &ExcelDateTime) -> Option<String> {
     /// The day after 9999-12-31, where a spreadsheet's calendar ends.
     const END: f64 = 2_958_466.0;
+    /// How far a count of days, written to 15 digits, may be from the time it stands for.
+    const NOISE_MICROS: i64 = 50;
     if !(0.0..END).contains(&serial.as_f64()) {
         return None;
     }
-    let moment = serial.as_datetime()?;
+    // The library rounds to the millisecond, as spreadsheets do, but pandas writes finer times.
+    let millis = serial.as_f64().fract() * 86_400_000.0;
+    let micros = ((millis - millis.round()) * 1_000.0).round() as i64;
+    let finer = TimeDelta::microseconds(if micros.abs() > NOISE_MICROS { micros } else { 0 });
+    let moment = serial.as_datetime()?.checked_add_signed(finer)?;
     match serial.as_f64() {
         ..1.0 => Some(moment.time().to_string()),
         _ if serial.is_duration() => None,

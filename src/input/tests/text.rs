@@ -54,6 +54,9 @@ fn d10_strings_are_kept_as_written() {
             ("k,s\r\n1,\"a\r\nb\"\r\nx,c", "!line 4, column k"),
         ],
     );
+    let pair = table("a string; b string");
+    pair.expect("f.csv", "a,b\n\"\",\n\"\",\"\"\n,", "|~; |");
+    pair.expect("f.csv", "\"a\",\"b\"\n\"\",\"\"\n\"x\",\"\"", "x|");
     table("s string").expect("f.csv", "s\n\"\"\na;b\ns\n", "; a;b; s");
 }
 

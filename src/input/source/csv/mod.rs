@@ -117,7 +117,7 @@ impl Sample {
             }
             // Excel's hint of the separator is not a record.
             let is_hint = start == 0 && matches!(&head[..record.end], [b's', b'e', b'p', b'=', _]);
-            if !is_hint && !is_blank(head, &record) {
+            if !is_hint && !is_blank(head, &record, true) {
                 let field = |span| String::from_utf8_lossy(bytes(head, span)).replace("\"\"", "\"");
                 let fields = record.spans.iter().map(field).collect();
                 sample.records.push(header::Record { line: record.line, fields });
@@ -132,12 +132,13 @@ fn bytes<'a>(text: &'a [u8], span: &Span) -> &'a [u8] {
     &text[span.start as usize..span.end as usize]
 }
 
-/// A lone `""` is an empty string; several are a blank row from a writer that quotes everything.
+/// `""` is an empty string, and so a value, except from a writer that quotes everything.
 #[inline]
-fn is_blank(text: &[u8], record: &Record) -> bool {
-    let is_quoted = |span: &Span| text.get(span.end as usize) == Some(&b'"');
-    record.spans.iter().all(|span| bytes(text, span).trim_ascii().is_empty())
-        && !matches!(record.spans.as_slice(), [only] if is_quoted(only))
+fn is_blank(text: &[u8], record: &Record, quotes_all: bool) -> bool {
+    record.spans.iter().all(|span| {
+        bytes(text, span).trim_ascii().is_empty()
+            && (quotes_all || text.get(span.end as usize) != Some(&b'"'))
+    })
 }
 
 fn blocks(stretch: Stretch, layout: Arc<Layout>) -> Stream<Block> {
@@ -163,6 +164,7 @@ fn block(text: &Arc<String>, reader: &mut Reader, layout: &Layout) -> Result<Blo
     let rows = layout.block_rows.min(text.len() / width + 1);
     let mut columns: Vec<Vec<Span>> = (0..width).map(|_| Vec::with_capacity(rows)).collect();
     let mut escaped = vec![false; width];
+    let quotes_all = width > 1 && matches!(layout.header_text[..], [b'"', .., b'"']);
     let (mut lines, mut record) = (Vec::with_capacity(rows), Record::default());
     while lines.len() < layout.block_rows {
         let start = reader.at;
@@ -172,7 +174,7 @@ fn block(text: &Arc<String>, reader: &mut Reader, layout: &Layout) -> Result<Blo
         let written = &text.as_bytes()[start..record.end];
         let is_header =
             || written.strip_prefix("\u{feff}".as_bytes()).unwrap_or(written) == layout.header_text;
-        if is_blank(text.as_bytes(), &record) || (width > 1 && is_header()) {
+        if is_blank(text.as_bytes(), &record, quotes_all) || (width > 1 && is_header()) {
             continue;
         }
         if record.spans.len() != width {
