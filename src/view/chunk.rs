@@ -227,6 +227,9 @@ impl<'a> Pages<'a> {
             Compression::GZIP(_) => {
                 read_all(&mut flate2::bufread::MultiGzDecoder::new(compressed))?;
             }
+            Compression::BROTLI(_) => {
+                read_all(&mut brotli::Decompressor::new(compressed, compressed.len()))?;
+            }
             Compression::ZSTD(_) => {
                 let zstd = match &mut self.zstd {
                     Some(zstd) => zstd,

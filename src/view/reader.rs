@@ -16,6 +16,9 @@ use super::{Opened, piece, rewrite};
 use crate::error::{Result, bail};
 use crate::stored::StoredFile;
 
+/// A piece is large above this fraction of the memory limit, a quarter of which keeps pieces.
+const LARGE_PIECE_SHARE: usize = 32;
+
 /// One open file. Work that it started ahead of its reads stops when it is dropped.
 pub struct Reader(Inner);
 
@@ -30,12 +33,13 @@ impl Reader {
     }
 
     pub(super) fn new(view: Opened, layout: Arc<Layout>) -> Self {
-        let (read_ahead, served, last_rewritten) = Default::default();
+        let (read_ahead, served, large_piece, last_rewritten) = Default::default();
         Self(Inner::Slice(Arc::new(SliceReader {
             view,
             layout,
             read_ahead,
             served,
+            large_piece,
             last_rewritten,
         })))
     }
@@ -59,6 +63,9 @@ struct SliceReader {
     read_ahead: Mutex<ReadAhead>,
     /// How much has been read of each piece, by its offset in the view.
     served: Mutex<HashMap<u64, u64>>,
+    /// A piece so large that memory might evict it between two reads, each of which would then
+    /// merge it again.
+    large_piece: Mutex<Option<(u64, Arc<Rope>)>>,
     /// Stays readable if the cache evicts it, so that a full cache costs one rewrite, not one a read.
     last_rewritten: Mutex<Option<(usize, StoredFile)>>,
 }
@@ -101,7 +108,7 @@ impl SliceReader {
                         (part.range.start + piece.range.start, within(&range, &piece.range));
                     let rope = self.merged(chunk, &survey, piece, start)?;
                     rope.read(wanted.clone(), reply);
-                    self.count_served(start, wanted.end - wanted.start, rope.len());
+                    self.note_served(start, rope, wanted.end - wanted.start);
                 }
             }
         }
@@ -125,6 +132,9 @@ impl SliceReader {
         piece: &Piece,
         start: u64,
     ) -> Result<Arc<Rope>> {
+        if let Some((_, rope)) = self.large_piece.lock().as_ref().filter(|(at, _)| *at == start) {
+            return Ok(rope.clone());
+        }
         self.view.env.memory.memo(&self.piece_key(start), || {
             let rope = piece::merge(&self.view, chunk, survey, piece);
             let rope = rope.map_err(|error| chunk.blame(&self.view.base, error))?;
@@ -138,13 +148,17 @@ impl SliceReader {
     }
 
     /// Once the kernel has all of a piece, keeping it would only push footers out of memory.
-    fn count_served(&self, start: u64, bytes: u64, piece_len: u64) {
+    fn note_served(&self, start: u64, rope: Arc<Rope>, bytes: u64) {
+        let memory = &self.view.env.memory;
         let mut served = self.served.lock();
         let total = served.entry(start).or_default();
         *total += bytes;
-        if *total >= piece_len {
+        if *total >= rope.len() {
             *total = 0;
-            drop(served);
+            memory.forget::<Rope>(&self.piece_key(start));
+            self.large_piece.lock().take_if(|(at, _)| *at == start);
+        } else if rope.memory_size() > memory.limit() / LARGE_PIECE_SHARE {
+            *self.large_piece.lock() = Some((start, rope));
         }
     }
 

@@ -44,7 +44,7 @@ impl Usage {
     }
 
     pub fn renumbering(&self) -> Renumbering {
-        if self.is_complete() {
+        if self.is_complete() && self.first_unused > 0 {
             return Renumbering::default();
         }
         let mut numbers = Vec::with_capacity(self.used.len());
@@ -67,6 +67,12 @@ pub struct Renumbering {
 impl Renumbering {
     pub(super) fn numbers(&self) -> Option<&[u32]> {
         (!self.numbers.is_empty()).then_some(&self.numbers)
+    }
+
+    /// Whether only nulls are left. The dictionary then goes and its pages become PLAIN, since
+    /// fastparquet misreads a page of no bytes.
+    pub fn drops_the_dictionary(&self) -> bool {
+        self.numbers.last() == Some(&0)
     }
 
     pub fn memory_size(&self) -> usize {
