@@ -12,6 +12,8 @@ mod data;
 mod dictionary;
 mod header;
 mod rle;
+#[cfg(test)]
+mod tests;
 mod values;
 
 pub use data::DataPage;
