@@ -9,12 +9,15 @@ mod demo;
 mod expire;
 mod history;
 mod manual;
+mod mount;
 mod output;
 mod put;
 mod report;
 mod rollback;
+mod status;
 mod tag;
 mod target;
+mod unmount;
 mod verify;
 
 use std::process::ExitCode;
@@ -40,6 +43,12 @@ enum Command {
     Create(create::Args),
     /// Commit files to a table, as its inbox would
     Put(put::Args),
+    /// Show a warehouse's tables in a directory
+    Mount(Box<mount::Args>),
+    /// Finish the commits under way, then unmount
+    Unmount(unmount::Args),
+    /// Show a mount's tables, last commits, cache use and recent errors
+    Status(status::Args),
     /// Print a table's merged rows, or its changes
     Cat(cat::Args),
     /// List a table's snapshots
@@ -69,6 +78,9 @@ pub fn main() -> ExitCode {
     let command = Cli::parse().command;
     let result = contain_panic(|| match command {
         Command::Put(args) => put::run(args),
+        Command::Mount(args) => mount::run(*args),
+        Command::Unmount(args) => unmount::run(args),
+        Command::Status(args) => status::run(args),
         Command::Cat(args) => cat::run(args),
         Command::History(args) => history::run(args),
         Command::Create(args) => create::run(args),

@@ -1,0 +1,75 @@
+//! The configuration file. Each setting becomes the flag of the same name, placed before those
+//! that were typed, so both are parsed and checked by the same code and the typed ones win.
+
+use std::ffi::OsString;
+use std::path::Path;
+use std::time::Duration;
+
+use clap::{Args as _, Command, FromArgMatches};
+use toml::{Table, Value};
+
+use super::Args;
+use crate::error::{Context, Result, bail, err};
+
+/// A time such as `500ms`; a bare number is seconds.
+pub fn duration(text: &str) -> Result<Duration, humantime::DurationError> {
+    let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    seconds.map_or_else(|| humantime::parse_duration(text), Ok)
+}
+
+/// Adds the settings of the file that `--config` names, if any.
+pub fn complete(args: Args) -> Result<Args> {
+    let Some(path) = args.config.clone() else { return Ok(args) };
+    // What follows `tarnfs mount`.
+    merge(&path, std::env::args_os().skip(2)).context(path.display())
+}
+
+fn merge(path: &Path, typed: impl Iterator<Item = OsString>) -> Result<Args> {
+    let text = std::fs::read_to_string(path)?;
+    // The library's own message quotes the line, which may hold a secret.
+    let mut settings: Table = text.parse().map_err(|error: toml::de::Error| {
+        let before = text.get(..error.span().map_or(0, |span| span.start)).unwrap_or_default();
+        err!(Invalid, "line {}: {}", before.matches('\n').count() + 1, error.message())
+    })?;
+    let mut positional = |name| settings.remove(name).map(|value| scalar(name, &value)).transpose();
+    let (warehouse, mountpoint) = (positional("warehouse")?, positional("mountpoint")?);
+
+    let command =
+        Args::augment_args(Command::new("mount")).no_binary_name(true).args_override_self(true);
+    let mut flags = Vec::new();
+    for (name, value) in &settings {
+        if name == "config" || !command.get_arguments().any(|flag| flag.get_long() == Some(name)) {
+            bail!(
+                Invalid,
+                "there is no setting {name:?}; the names are those of `tarnfs mount --help`, without the leading dashes"
+            );
+        }
+        for value in value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice) {
+            match value {
+                Value::Boolean(on) => flags.extend(on.then(|| format!("--{name}"))),
+                value => flags.push(format!("--{name}={}", scalar(name, value)?)),
+            }
+        }
+    }
+    let parsed = command.try_get_matches_from(flags.into_iter().map(OsString::from).chain(typed));
+    let mut args =
+        parsed.and_then(|matches| Args::from_arg_matches(&matches)).map_err(|error| {
+            let message = error.to_string();
+            err!(
+                Invalid,
+                "{}",
+                message.lines().next().unwrap_or_default().trim_start_matches("error: ")
+            )
+        })?;
+    args.warehouse = args.warehouse.or(warehouse);
+    args.mountpoint = args.mountpoint.or(mountpoint.map(Into::into));
+    Ok(args)
+}
+
+fn scalar(name: &str, value: &Value) -> Result<String> {
+    match value {
+        Value::String(text) => Ok(text.clone()),
+        Value::Integer(_) | Value::Float(_) => Ok(value.to_string()),
+        _ => bail!(Invalid, "{name} must be a string or a number"),
+    }
+}

@@ -1,0 +1,236 @@
+//! `tarnfs mount`: checks what it is given, then serves the mount until told to stop.
+
+mod config;
+mod daemon;
+
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, mpsc};
+
+use bytesize::ByteSize;
+use nix::unistd::{Group, getegid, geteuid};
+use sd_notify::NotifyState;
+
+use super::EnvArgs;
+use crate::catalog::{self, Catalog, PathCatalog};
+use crate::error::{Context, Result, bail, err};
+use crate::fuse::mountpoint::{self, Occupant};
+use crate::fuse::{self, Access};
+use crate::hive;
+use crate::inbox::{Inboxes, Limits, State};
+use crate::store::Location;
+use crate::tree::Tree;
+use crate::view::ViewKind;
+use crate::warehouse::{Settings, Warehouse};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A directory, or an s3://, gs://, az:// or hdfs:// URL; with --catalog, the warehouse to ask it for
+    #[arg(required_unless_present = "config")]
+    warehouse: Option<String>,
+    /// The directory to show it in
+    #[arg(required_unless_present = "config")]
+    mountpoint: Option<PathBuf>,
+    /// A TOML file of these options, by the same names; the command line overrides it
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Stay in the foreground, and log to standard error
+    #[arg(long)]
+    foreground: bool,
+    /// Take no drops, and change no table
+    #[arg(long)]
+    read_only: bool,
+    /// Let other users read the mount
+    #[arg(long)]
+    allow_other: bool,
+    /// With --allow-other, the only group that may read
+    #[arg(long, value_name = "GROUP")]
+    read_group: Option<String>,
+    /// With --allow-other, a group that may write to inboxes and read rejected/
+    #[arg(long, value_name = "GROUP")]
+    inbox_group: Option<String>,
+    #[command(flatten)]
+    env: EnvArgs,
+    /// Where to keep staged and rejected drops [default: ~/.local/state/tarnfs]
+    #[arg(long, value_name = "DIR")]
+    state_dir: Option<PathBuf>,
+    /// The most disk that staged and rejected drops may use
+    #[arg(long, value_name = "SIZE", default_value = "64GiB")]
+    state_size: ByteSize,
+    /// The largest file that an inbox takes
+    #[arg(long, value_name = "SIZE", default_value = "32GiB")]
+    max_drop_size: ByteSize,
+    /// How files with deleted rows are merged
+    #[arg(long, value_enum, default_value = "lazy")]
+    views: ViewKind,
+    /// How soon new tables and other writers' commits appear
+    #[arg(long, value_name = "TIME", default_value = "1s", value_parser = config::duration)]
+    refresh: std::time::Duration,
+    /// Never compact or expire in the background
+    #[arg(long)]
+    no_maintenance: bool,
+    /// An Iceberg REST catalog (http:// or https://) or a Hive Metastore (thrift://)
+    #[arg(long, value_name = "URI")]
+    catalog: Option<String>,
+    /// A Hive Metastore (thrift://) in which to keep each table's current/ registered
+    #[arg(long, value_name = "URI")]
+    hive_sync: Option<String>,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let args = config::complete(args)?;
+    let (Some(warehouse), Some(mountpoint)) = (&args.warehouse, &args.mountpoint) else {
+        bail!(
+            Invalid,
+            "name a warehouse and a mount point, on the command line or in the configuration file"
+        );
+    };
+    if args.foreground || daemon::is_detached() {
+        serve(&args, warehouse, &mountpoint::resolve(mountpoint)?)
+    } else {
+        daemon::start()
+    }
+}
+
+fn serve(args: &Args, given: &str, path: &Path) -> Result<()> {
+    let (stop, stopped) = mpsc::channel();
+    daemon::prepare(stop.clone())?;
+    let (access, location, state_dir) =
+        (args.access()?, Location::given(given)?, args.state_dir()?);
+    // To a catalog, the warehouse may be a mere name.
+    let is_location = args.catalog.is_none() || given.contains("://") || Path::new(given).is_dir();
+    let name = if is_location { location.to_string() } else { given.to_owned() };
+    check_apart(args, path, location.local().filter(|_| is_location), &state_dir)?;
+    claim(path)?;
+
+    let warehouse = args.open(&location, &name)?;
+    let limits = Limits { quota: args.state_size.as_u64(), file: args.max_drop_size.as_u64() };
+    let identity = args.catalog.iter().chain([&name]).cloned().collect::<Vec<_>>().join("/");
+    let inboxes = Inboxes::new(
+        warehouse.clone(),
+        State::open(&state_dir, &identity, path, limits)?,
+        access.is_shared,
+    );
+    let on_stop = Box::new(move || stop.send(()).unwrap_or_default());
+    let options =
+        fuse::Options { source: name.clone(), read_only: args.read_only, access, on_stop };
+    let mounted = fuse::mount(
+        path,
+        warehouse.clone(),
+        Tree::new(warehouse.clone(), args.views),
+        inboxes,
+        options,
+    )?;
+
+    let run = || -> Result<()> {
+        // The metastore looks at the paths that it is given, so it is told only while they answer.
+        let _sync = args
+            .hive_sync
+            .as_ref()
+            .map(|uri| hive::Sync::start(uri, warehouse.clone(), path))
+            .transpose()?;
+        daemon::announce()?;
+        tracing::info!("{name} is mounted at {}", path.display());
+        stopped.recv().ok();
+        sd_notify::notify(&[NotifyState::Stopping]).ok();
+        Ok(())
+    };
+    let ran = run();
+    ran.and(mounted.stop())
+}
+
+impl Args {
+    fn open(&self, location: &Location, name: &str) -> Result<Arc<Warehouse>> {
+        if self.catalog.is_none() && location.local().is_some_and(|directory| !directory.is_dir()) {
+            bail!(NotFound, "the warehouse {location} is not a directory");
+        }
+        let env = self.env.env(location)?;
+        let catalog: Arc<dyn Catalog> = match &self.catalog {
+            Some(uri) => catalog::connect(env.clone(), uri, Some(name))?,
+            None => Arc::new(PathCatalog::new(env.clone(), location.clone())),
+        };
+        let settings = Settings {
+            warehouse: name.to_owned(),
+            catalog: self.catalog.clone(),
+            refresh: self.refresh,
+            read_only: self.read_only,
+            maintenance: !self.no_maintenance && !self.read_only,
+        };
+        Ok(Warehouse::new(env, catalog, settings))
+    }
+
+    fn state_dir(&self) -> Result<PathBuf> {
+        let xdg =
+            std::env::var_os("XDG_STATE_HOME").filter(|path| !path.is_empty()).map(PathBuf::from);
+        let base = xdg.or_else(|| Some(std::env::home_dir()?.join(".local/state")));
+        let chosen = self.state_dir.clone().or(base.map(|base| base.join("tarnfs")));
+        mountpoint::resolve(
+            &chosen.ok_or_else(|| {
+                err!(Invalid, "this user has no home directory; pass --state-dir")
+            })?,
+        )
+    }
+
+    fn access(&self) -> Result<Access> {
+        let group = |flag: &str, name: &Option<String>| -> Result<Option<u32>> {
+            let Some(name) = name else { return Ok(None) };
+            if !self.allow_other {
+                bail!(Invalid, "{flag} needs --allow-other");
+            }
+            let named = Group::from_name(name).ok().flatten().map(|group| group.gid.as_raw());
+            named
+                .or(name.parse().ok())
+                .map(Some)
+                .ok_or_else(|| err!(Invalid, "{flag}: there is no group {name:?}"))
+        };
+        Ok(Access {
+            uid: geteuid().as_raw(),
+            gid: getegid().as_raw(),
+            is_shared: self.allow_other,
+            read_group: group("--read-group", &self.read_group)?,
+            inbox_group: group("--inbox-group", &self.inbox_group)?,
+        })
+    }
+}
+
+/// A daemon that reached its own files through its own mount would wait on itself for ever.
+fn check_apart(args: &Args, path: &Path, warehouse: Option<&Path>, state_dir: &Path) -> Result<()> {
+    let cache = args.env.cache_root();
+    let own = [
+        ("the cache", Some(cache.as_path())),
+        ("the state directory", Some(state_dir)),
+        ("the warehouse", warehouse),
+    ];
+    for (what, directory) in own {
+        let Some(directory) = directory.map(mountpoint::resolve).transpose()? else { continue };
+        let (inner, outer) = (directory.display(), path.display());
+        if directory.starts_with(path) {
+            bail!(
+                Invalid,
+                "{what} {inner} is beneath the mount point {outer}, which would hide it; choose another place for one of them"
+            );
+        }
+        if path.starts_with(&directory) {
+            bail!(
+                Invalid,
+                "the mount point {outer} is inside {what} {inner}, so tarnfs would read its own mount; choose another place for one of them"
+            );
+        }
+    }
+    Ok(())
+}
+
+/// Makes sure of a directory to mount on, clearing any dead mount from it.
+fn claim(path: &Path) -> Result<()> {
+    loop {
+        match mountpoint::occupant(path)? {
+            Occupant::None => break,
+            Occupant::Dead => mountpoint::detach(path)?,
+            Occupant::Live => bail!(
+                AlreadyExists,
+                "{} is already a tarnfs mount; run `tarnfs unmount` on it first",
+                path.display()
+            ),
+        }
+    }
+    std::fs::create_dir_all(path).context(format_args!("the mount point {}", path.display()))
+}

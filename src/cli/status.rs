@@ -1,0 +1,129 @@
+//! `tarnfs status`: a mount's `.tarnfs/status.json`, for people.
+
+use std::path::PathBuf;
+
+use bytesize::ByteSize;
+use serde_json::Value;
+
+use super::{print, print_json};
+use crate::error::{Context, Result, bail};
+use crate::fuse::mountpoint::{self, Occupant};
+use crate::tree::CONTROL;
+
+#[derive(clap::Args)]
+pub struct Args {
+    mountpoint: PathBuf,
+    /// Print one line of JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let path = mountpoint::resolve(&args.mountpoint)?;
+    match mountpoint::occupant(&path)? {
+        Occupant::None => bail!(NotFound, "{} is not a tarnfs mount point", path.display()),
+        Occupant::Dead => bail!(
+            Io,
+            "the daemon of {} has died; mount it again, or run `tarnfs unmount` on it",
+            path.display()
+        ),
+        Occupant::Live => {}
+    }
+    let file = path.join(CONTROL).join("status.json");
+    let status: Value = serde_json::from_slice(&std::fs::read(&file).context(file.display())?)?;
+    if args.json {
+        return print_json(&status);
+    }
+    let tables = items(&status["tables"]).flat_map(table);
+    let errors = items(&status["errors"]).map(|error| {
+        format!(
+            "  {} {}: {}",
+            text(&error["time"]),
+            text(&error["subject"]),
+            text(&error["message"])
+        )
+    });
+    let sections = [section("Tables in use", tables), section("Recent errors", errors)];
+    summary(&status).into_iter().chain(sections.into_iter().flatten()).try_for_each(print)
+}
+
+fn summary(status: &Value) -> Vec<String> {
+    let bytes = |value: &Value| ByteSize(value.as_u64().unwrap_or_default());
+    let (cache, store, drops) = (&status["cache"], &status["store"], &status["drops"]);
+    let catalog =
+        status["catalog"].as_str().map(|uri| format!(", through {uri}")).unwrap_or_default();
+    let read_only = if status["read_only"] == true { ", read-only" } else { "" };
+    let commit_ms = drops["mean_commit_seconds"].as_f64().unwrap_or_default() * 1000.0;
+    vec![
+        format!("Warehouse  {}{catalog}{read_only}", text(&status["warehouse"])),
+        format!("Daemon     tarnfs {}, process {}", text(&status["version"]), status["pid"]),
+        format!(
+            "Cache      {} of {}, {} hits, {} misses",
+            bytes(&cache["used_bytes"]),
+            bytes(&cache["capacity_bytes"]),
+            cache["hits"],
+            cache["misses"]
+        ),
+        format!(
+            "Store      {} requests, {} read, {} written",
+            store["requests"],
+            bytes(&store["read_bytes"]),
+            bytes(&store["written_bytes"])
+        ),
+        format!(
+            "Drops      {} committed, in {commit_ms:.0} ms on average; {} refused",
+            drops["committed"], drops["refused"]
+        ),
+    ]
+}
+
+fn table(table: &Value) -> Vec<String> {
+    let name = table["name"].as_str().filter(|name| !name.is_empty()).unwrap_or(".");
+    let read_only = if table["writable"] == false { ", read-only" } else { "" };
+    let snapshots =
+        table["snapshots"].as_u64().map(|count| format!(", {count} snapshots")).unwrap_or_default();
+    let mut lines = vec![format!(
+        "  {} ({}{read_only}{snapshots})",
+        text(&name.into()),
+        text(&table["format"])
+    )];
+    let last = &table["last_commit"];
+    if last.is_object() {
+        lines.push(format!(
+            "    last commit: {} {}",
+            text(&last["time"]),
+            text(&last["operation"])
+        ));
+    }
+    for name in ["backlog", "warning", "error"] {
+        if !table[name].is_null() {
+            lines.push(format!("    {name}: {}", text(&table[name])));
+        }
+    }
+    lines
+}
+
+fn section(title: &str, lines: impl Iterator<Item = String>) -> Vec<String> {
+    let mut lines = lines.peekable();
+    let heading =
+        if lines.peek().is_some() { format!("\n{title}:") } else { format!("\n{title}: none") };
+    std::iter::once(heading).chain(lines).collect()
+}
+
+fn items(list: &Value) -> impl Iterator<Item = &Value> {
+    list.as_array().into_iter().flatten()
+}
+
+/// A value on one line, with nothing in it that a terminal would act on.
+fn text(value: &Value) -> String {
+    match value {
+        Value::String(text) => text.replace(char::is_control, " "),
+        Value::Object(fields) => {
+            let fields = fields
+                .iter()
+                .map(|(name, value)| format!("{} {}", name.replace('_', " "), text(value)));
+            fields.collect::<Vec<_>>().join(", ")
+        }
+        other => other.to_string(),
+    }
+}

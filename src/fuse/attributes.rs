@@ -1,0 +1,145 @@
+//! What `stat` shows, how long the kernel may keep it, and the modes that decide who may do what.
+
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use fuser::{FileAttr, FileType, INodeNo};
+
+use super::inodes::{Inode, Target};
+use crate::inbox::Item;
+use crate::tree::{Attributes, CONTROL, Kind, Node};
+
+/// For what never changes.
+pub const FOREVER: Duration = Duration::from_hours(24);
+/// For what only another process's work can change.
+const BRIEF: Duration = Duration::from_secs(1);
+/// Tools size their buffers by it, and a request costs much the same at any size.
+const BLOCK_BYTES: u32 = 1 << 20;
+
+/// Who may use a mount.
+#[derive(Clone, Copy)]
+pub struct Access {
+    pub uid: u32,
+    pub gid: u32,
+    /// `--allow-other`. Without it the kernel admits the mounting user only.
+    pub is_shared: bool,
+    pub read_group: Option<u32>,
+    pub inbox_group: Option<u32>,
+}
+
+impl Access {
+    /// An inode's attributes, and how long they hold. A file whose size is not yet known gets
+    /// attributes that hold for no time, so the kernel asks again before anyone sees them.
+    pub(super) fn describe(&self, inode: &Inode) -> (Duration, FileAttr) {
+        match &inode.target {
+            Target::Drop(_, item) => (Duration::ZERO, self.of_drop(item)),
+            Target::Tree(node) => {
+                let (life, known) = match node.kind() {
+                    Kind::File => (FOREVER, inode.known.get().copied()),
+                    Kind::Directory | Kind::Link => (BRIEF, node.attributes().ok()),
+                };
+                let Attributes { size, modified_ms } =
+                    known.unwrap_or(Attributes { size: 0, modified_ms: 0 });
+                let time = UNIX_EPOCH + Duration::from_millis(modified_ms.max(0).unsigned_abs());
+                let (perm, gid) = (self.mode(inode, node), self.read_group.unwrap_or(self.gid));
+                let attributes =
+                    FileAttr { perm, gid, ..self.plain(inode.number, &inode.target, size, time) };
+                (if known.is_some() { life } else { Duration::ZERO }, attributes)
+            }
+        }
+    }
+
+    /// `chmod` and `chown` on a drop succeed and change nothing: a copied mode must not open a
+    /// staged file to others. Its writer owns it, so that the kernel allows those calls.
+    pub(super) fn of_drop(&self, item: &Item) -> FileAttr {
+        let (kind, size, full) = match item {
+            Item::Directory(_) => (FileType::Directory, 0, 0o777),
+            Item::File(spool) => (FileType::RegularFile, spool.size(), 0o666),
+        };
+        let allowed = match (self.is_shared, self.inbox_group) {
+            (false, _) => 0o755,
+            (true, None) => 0o700,
+            (true, Some(_)) => 0o770,
+        };
+        let (perm, gid) = (full & allowed, self.inbox_group.unwrap_or(self.gid));
+        FileAttr {
+            perm,
+            uid: item.owner(),
+            gid,
+            ..self.plain(item.number(), kind, size, item.modified())
+        }
+    }
+
+    fn mode(&self, inode: &Inode, node: &Node) -> u16 {
+        let leads_to_an_inbox = || match node.table() {
+            Some(table) => table.path().join("/") == inode.path,
+            None => inode.path != CONTROL,
+        };
+        match (node.kind(), self.read_group) {
+            (Kind::Link, _) => 0o777,
+            (Kind::File, None) => 0o644,
+            (Kind::File, Some(_)) => 0o640,
+            (Kind::Directory, None) => 0o755,
+            // Those who may drop but not read pass through, and list nothing.
+            (Kind::Directory, Some(readers))
+                if self.inbox_group.is_some_and(|group| group != readers)
+                    && leads_to_an_inbox() =>
+            {
+                0o751
+            }
+            (Kind::Directory, Some(_)) => 0o750,
+        }
+    }
+
+    pub(super) fn plain(
+        &self,
+        number: u64,
+        kind: impl Into<FileType>,
+        size: u64,
+        time: SystemTime,
+    ) -> FileAttr {
+        FileAttr {
+            ino: INodeNo(number),
+            size,
+            // Fewer would make `cp` and `tar` look for holes.
+            blocks: size.div_ceil(512),
+            atime: time,
+            mtime: time,
+            ctime: time,
+            crtime: time,
+            kind: kind.into(),
+            perm: 0,
+            // For a directory, 1 tells `find` that its subdirectories have not been counted.
+            nlink: 1,
+            uid: self.uid,
+            gid: self.gid,
+            rdev: 0,
+            blksize: BLOCK_BYTES,
+            flags: 0,
+        }
+    }
+}
+
+impl From<&Target> for FileType {
+    fn from(target: &Target) -> Self {
+        match target {
+            Target::Drop(_, Item::Directory(_)) => Self::Directory,
+            Target::Drop(_, Item::File(_)) => Self::RegularFile,
+            Target::Tree(node) => match node.kind() {
+                Kind::Directory => Self::Directory,
+                Kind::File => Self::RegularFile,
+                Kind::Link => Self::Symlink,
+            },
+        }
+    }
+}
+
+/// How long the kernel may take a name in a directory to mean its target. A name that a commit can
+/// change is never kept: invalidating it would need a lock that a waiting request may hold.
+pub fn name_life(parent: &Inode, target: &Target) -> Duration {
+    match (&parent.target, target) {
+        (Target::Drop(..), _) => Duration::ZERO,
+        (Target::Tree(directory), _) if directory.names_are_fixed() => FOREVER,
+        (Target::Tree(_), Target::Tree(node)) if !node.outlives_commits() => Duration::ZERO,
+        (Target::Tree(_), _) => BRIEF,
+    }
+}

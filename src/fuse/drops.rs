@@ -1,0 +1,225 @@
+//! The requests that write. Only `inbox/` and `rejected/` take them.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use fuser::{
+    FileHandle, FopenFlags, Generation, RenameFlags, ReplyAttr, ReplyCreate, ReplyEmpty,
+    ReplyEntry, ReplyOpen, ReplyWrite,
+};
+use nix::errno::Errno;
+
+use super::inodes::{Inode, Target};
+use super::requests::Call;
+use super::workers::Class;
+use super::{Handle, Server};
+use crate::error::contain_panic;
+use crate::inbox::{Answer, Directory, Inbox, Item, Writer};
+
+/// Writes go past the page cache: each arrives as it is made, with its writer's identity, and a
+/// failure is reported to that call.
+const WRITER_FLAGS: FopenFlags = FopenFlags::FOPEN_DIRECT_IO;
+/// Up to this size, a write takes less time than handing it to a worker would.
+const INLINE_WRITE_BYTES: usize = 64 << 10;
+
+impl Inode {
+    fn drop_item(&self) -> Answer<(&Arc<Inbox>, &Item)> {
+        match &self.target {
+            Target::Drop(inbox, item) => Ok((inbox, item)),
+            Target::Tree(_) => Err(Errno::EROFS.into()),
+        }
+    }
+
+    fn drop_directory(&self) -> Answer<(&Arc<Inbox>, &Arc<Directory>)> {
+        match self.drop_item()? {
+            (inbox, Item::Directory(directory)) => Ok((inbox, directory)),
+            (_, Item::File(_)) => Err(Errno::ENOTDIR.into()),
+        }
+    }
+
+    /// The errno for a link or a special file, which nothing in the mount can be.
+    pub(super) fn refusal(&self) -> fuser::Errno {
+        if self.drop_item().is_ok() { fuser::Errno::EPERM } else { fuser::Errno::EROFS }
+    }
+}
+
+/// May read the table, and so is kept apart from the opening itself, which no signal may cut short.
+fn admit(_: &Server, inode: &Arc<Inode>) -> Answer<()> {
+    let (inbox, item) = inode.drop_item()?;
+    Ok(inbox.admit(item)?)
+}
+
+impl Server {
+    pub(super) fn create(self: &Arc<Self>, call: Call<ReplyCreate>, name: String, flags: i32) {
+        let lane = call.inode.lane(Class::Admission);
+        self.offload(call, lane, admit, move |server, call, ()| {
+            let parent = call.inode.clone();
+            let create = |(inbox, directory): (&Arc<Inbox>, _)| {
+                Ok((inbox.clone(), inbox.create(directory, &name, flags, call.caller)?))
+            };
+            let created = parent.drop_directory().and_then(create);
+            server.answer(call, created, |reply, (inbox, writer)| {
+                let (attributes, target) = (
+                    server.options.access.of_drop(&writer.item()),
+                    Target::Drop(inbox, writer.item()),
+                );
+                server
+                    .inodes
+                    .repoint(&server.inodes.remember(parent.child(&name, target.clone())), target);
+                let handle = server.keep(Handle::Writer(Arc::new(writer)));
+                reply.created(&Duration::ZERO, &attributes, Generation(0), handle, WRITER_FLAGS);
+            });
+        });
+    }
+
+    pub(super) fn open_to_write(self: &Arc<Self>, call: Call<ReplyOpen>, flags: i32) {
+        let lane = call.inode.lane(Class::Admission);
+        self.offload(call, lane, admit, move |server, call, ()| {
+            let inode = call.inode.clone();
+            let opened = inode.drop_item().and_then(|(inbox, item)| match item {
+                Item::File(spool) => Ok((inbox.clone(), inbox.open(spool, flags, call.caller)?)),
+                Item::Directory(_) => Err(Errno::EISDIR.into()),
+            });
+            server.answer(call, opened, |reply, (inbox, writer)| {
+                server.inodes.repoint(&inode, Target::Drop(inbox, writer.item()));
+                reply.opened(server.keep(Handle::Writer(Arc::new(writer))), WRITER_FLAGS);
+            });
+        });
+    }
+
+    fn writer(&self, handle: FileHandle) -> Option<Arc<Writer>> {
+        match self.handle(handle) {
+            Ok(Handle::Writer(writer)) => Some(writer),
+            _ => None,
+        }
+    }
+
+    /// `table` identifies the caller's descriptor table.
+    pub(super) fn write(
+        self: &Arc<Self>,
+        call: Call<ReplyWrite>,
+        handle: FileHandle,
+        offset: u64,
+        data: &[u8],
+        table: Option<u64>,
+    ) {
+        let Some(writer) = self.writer(handle) else {
+            return call.reply.error(fuser::Errno::EBADF);
+        };
+        let (caller, length) = (call.caller, data.len() as u32);
+        if data.len() <= INLINE_WRITE_BYTES && writer.is_ready() {
+            return self.answer(call, writer.write(offset, data, caller, table), |reply, ()| {
+                reply.written(length)
+            });
+        }
+        let (lane, data) = (call.inode.lane(Class::Spool), data.to_vec());
+        self.offload(
+            call,
+            lane,
+            move |_, _| writer.write(offset, &data, caller, table),
+            move |_, call, ()| call.reply.written(length),
+        );
+    }
+
+    pub(super) fn flush(self: &Arc<Self>, call: Call<ReplyEmpty>, handle: FileHandle, table: u64) {
+        let Some(writer) = self.writer(handle) else { return call.reply.ok() };
+        match writer.note_close(call.caller, table) {
+            Ok(Some(close)) => self.change(call, Class::Commit, move |_| writer.judge(close)),
+            answer => self.answer(call, answer, |reply, _| reply.ok()),
+        }
+    }
+
+    pub(super) fn release(self: &Arc<Self>, inode: Arc<Inode>, writer: Arc<Writer>) {
+        let (server, Some(rest)) = (self.clone(), writer.release()) else { return };
+        self.workers.run(inode.lane(Class::Commit), move || {
+            if let Err(fault) =
+                contain_panic(|| Ok(rest())).unwrap_or_else(|panic| Err(panic.into()))
+            {
+                server.explain(&inode, fault);
+            }
+        });
+    }
+
+    pub(super) fn fsync(self: &Arc<Self>, call: Call<ReplyEmpty>, handle: FileHandle) {
+        match self.handle(handle) {
+            Ok(Handle::Writer(writer)) => self.change(call, Class::Spool, move |_| writer.sync()),
+            Ok(Handle::Reader(reader)) => self.change(call, Class::Spool, move |_| reader.sync()),
+            _ => call.reply.ok(),
+        }
+    }
+
+    pub(super) fn setattr(
+        self: &Arc<Self>,
+        call: Call<ReplyAttr>,
+        handle: Option<FileHandle>,
+        size: Option<u64>,
+        modified: Option<SystemTime>,
+    ) {
+        // The inode may by now stand for a later drop than the handle's.
+        let written = handle.and_then(|handle| self.writer(handle)).map(|writer| writer.item());
+        let lane = call.inode.lane(Class::Spool);
+        let set = move |server: &Self, inode: &Arc<Inode>| {
+            let (inbox, named) = inode.drop_item()?;
+            let item = written.as_ref().unwrap_or(named);
+            if let (Item::File(spool), Some(size)) = (item, size) {
+                inbox.truncate(spool, size)?;
+            }
+            modified.into_iter().for_each(|time| item.set_modified(time));
+            Ok(server.options.access.of_drop(item))
+        };
+        self.offload(call, lane, set, |_, call, attributes| {
+            call.reply.attr(&Duration::ZERO, &attributes)
+        });
+    }
+
+    pub(super) fn mkdir(self: &Arc<Self>, call: Call<ReplyEntry>, name: String) {
+        let (lane, caller) = (call.inode.lane(Class::Spool), call.caller);
+        let make = move |_: &Self, inode: &Arc<Inode>| {
+            let (inbox, parent) = inode.drop_directory()?;
+            Ok(Some(inode.child(
+                &name,
+                Target::Drop(inbox.clone(), inbox.make_directory(parent, &name, caller)?),
+            )))
+        };
+        self.offload(call, lane, make, Self::reply_entry);
+    }
+
+    pub(super) fn remove(self: &Arc<Self>, call: Call<ReplyEmpty>, name: String) {
+        self.change(call, Class::Spool, move |inode| {
+            let (inbox, parent) = inode.drop_directory()?;
+            inbox.remove(parent, &name)
+        });
+    }
+
+    pub(super) fn rename(
+        self: &Arc<Self>,
+        call: Call<ReplyEmpty>,
+        name: String,
+        to: (Arc<Inode>, String),
+        flags: RenameFlags,
+    ) {
+        let caller = call.caller;
+        self.change(call, Class::Commit, move |inode| {
+            let ((inbox, source), (other, target)) =
+                (inode.drop_directory()?, to.0.drop_directory()?);
+            if !flags.difference(RenameFlags::RENAME_NOREPLACE).is_empty() {
+                return Err(Errno::EINVAL.into());
+            }
+            // `mv` then copies, which is a drop like any other.
+            if !Arc::ptr_eq(inbox, other) {
+                return Err(Errno::EXDEV.into());
+            }
+            inbox.rename((source, &name), (target, &to.1), flags.is_empty(), caller)
+        });
+    }
+
+    fn change(
+        self: &Arc<Self>,
+        call: Call<ReplyEmpty>,
+        class: Class,
+        work: impl FnOnce(&Inode) -> Answer<()> + Send + 'static,
+    ) {
+        let lane = call.inode.lane(class);
+        self.offload(call, lane, |_, inode| work(inode), |_, call, ()| call.reply.ok());
+    }
+}

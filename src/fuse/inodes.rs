@@ -1,0 +1,160 @@
+//! The inodes that the kernel knows, each kept until it forgets every lookup of it.
+//!
+//! A number is a hash of what the inode stands for. So a view keeps its number, and its cached
+//! pages, in every snapshot that has it, and a listing can give numbers without making inodes.
+
+use std::collections::HashMap;
+use std::hash::{Hash, Hasher};
+use std::sync::{Arc, OnceLock};
+
+use fuser::INodeNo;
+use parking_lot::Mutex;
+use xxhash_rust::xxh3::Xxh3;
+
+use super::workers::{Class, Lane};
+use crate::inbox::{Inbox, Item};
+use crate::tree::{Attributes, Kind, Node};
+
+#[derive(Clone)]
+pub enum Target {
+    Tree(Node),
+    Drop(Arc<Inbox>, Item),
+}
+
+pub struct Inode {
+    pub number: u64,
+    pub parent: u64,
+    pub target: Target,
+    /// From the mount's root, as it was first reached.
+    pub path: String,
+    /// A file's attributes, once they have been worked out.
+    pub known: OnceLock<Attributes>,
+}
+
+impl Inode {
+    /// The number that a name in this directory has.
+    pub fn number_of(&self, name: &str, target: &Target) -> u64 {
+        match target {
+            Target::Drop(_, item) => item.number(),
+            // The kernel allows a directory one name only.
+            Target::Tree(node) if node.kind() == Kind::Directory => {
+                hash((self.number, name, node.key()))
+            }
+            Target::Tree(node) => hash(node.key()),
+        }
+    }
+
+    pub fn child(&self, name: &str, target: Target) -> Self {
+        let path =
+            if self.path.is_empty() { name.to_owned() } else { format!("{}/{name}", self.path) };
+        Self {
+            number: self.number_of(name, &target),
+            parent: self.number,
+            target,
+            path,
+            known: OnceLock::new(),
+        }
+    }
+
+    pub fn lane(&self, class: Class) -> Lane {
+        self.lane_of(class, "")
+    }
+
+    /// The lane for work on a name in this directory. In a namespace, each name may be a table.
+    pub fn lane_of(&self, class: Class, name: &str) -> Lane {
+        let table = match &self.target {
+            Target::Tree(node) => node.table().map(|table| hash(table.path())),
+            Target::Drop(inbox, _) => Some(hash(inbox.table().path())),
+        };
+        (class, table.unwrap_or_else(|| hash((self.number, name))))
+    }
+
+    /// What `errors.log` calls it.
+    pub fn subject(&self) -> String {
+        match &self.target {
+            Target::Drop(inbox, item) => inbox.subject(&item.path()),
+            Target::Tree(_) if self.path.is_empty() => ".".to_owned(),
+            Target::Tree(_) => self.path.clone(),
+        }
+    }
+
+    fn is_tree_file(&self) -> Option<u128> {
+        match &self.target {
+            Target::Tree(node) if node.kind() != Kind::Directory => Some(node.key()),
+            _ => None,
+        }
+    }
+}
+
+/// Never 0, which means no inode, or the root's 1.
+fn hash(value: impl Hash) -> u64 {
+    let mut hasher = Xxh3::new();
+    value.hash(&mut hasher);
+    hasher.finish().max(2)
+}
+
+struct Counted {
+    inode: Arc<Inode>,
+    lookups: u64,
+}
+
+pub struct Inodes(Mutex<HashMap<u64, Counted>>);
+
+impl Inodes {
+    pub fn new(root: Node) -> Self {
+        let (number, target) = (INodeNo::ROOT.0, Target::Tree(root));
+        let inode = Arc::new(Inode {
+            number,
+            parent: number,
+            target,
+            path: String::new(),
+            known: OnceLock::new(),
+        });
+        Self(Mutex::new(HashMap::from([(number, Counted { inode, lookups: u64::MAX / 2 })])))
+    }
+
+    pub fn get(&self, number: u64) -> Option<Arc<Inode>> {
+        Some(self.0.lock().get(&number)?.inode.clone())
+    }
+
+    /// Counts a lookup that the kernel is about to learn of.
+    pub fn remember(&self, mut inode: Inode) -> Arc<Inode> {
+        let mut inodes = self.0.lock();
+        // Two files whose keys hash alike must not share bytes.
+        while inodes
+            .get(&inode.number)
+            .is_some_and(|other| other.inode.is_tree_file() != inode.is_tree_file())
+        {
+            inode.number = hash(inode.number);
+        }
+        let inode = Arc::new(inode);
+        let counted = inodes
+            .entry(inode.number)
+            .or_insert_with(|| Counted { inode: inode.clone(), lookups: 0 });
+        counted.lookups += 1;
+        match (&inode.target, inode.known.get()) {
+            // A directory may since have been found to be a table.
+            (Target::Tree(node), _) if node.kind() == Kind::Directory => counted.inode = inode,
+            (_, Some(known)) => drop(counted.inode.known.set(*known)),
+            (_, None) => {}
+        }
+        counted.inode.clone()
+    }
+
+    /// Makes a number stand for the new drop that has been opened under it.
+    pub fn repoint(&self, former: &Inode, target: Target) {
+        if let Some(counted) = self.0.lock().get_mut(&former.number) {
+            let (path, known) = (former.path.clone(), OnceLock::new());
+            counted.inode = Arc::new(Inode { target, path, known, ..*former });
+        }
+    }
+
+    pub fn forget(&self, number: u64, lookups: u64) {
+        let mut inodes = self.0.lock();
+        let Some(counted) = inodes.get_mut(&number) else { return };
+        counted.lookups = counted.lookups.saturating_sub(lookups);
+        if counted.lookups == 0 {
+            inodes.remove(&number);
+        }
+    }
+}

@@ -1,0 +1,177 @@
+//! A request's way to a worker and back: failures as errno, and interrupts.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use fuser::{Errno, Request, RequestId};
+use parking_lot::Mutex;
+
+use super::Server;
+use super::inodes::Inode;
+use super::workers::{Class, Lane};
+use crate::error::{ErrorKind, contain_panic};
+use crate::inbox::{Answer, Caller, Fault};
+
+/// A request younger than this is left to finish: a program that stops gracefully on SIGTERM
+/// should see its ordinary calls succeed.
+const INTERRUPT_GRACE: Duration = Duration::from_millis(500);
+
+/// Any of fuser's replies.
+pub trait Reply: Send + 'static {
+    fn fail(self, errno: Errno);
+}
+
+macro_rules! replies {
+    ($($reply:ident),+) => {$(
+        impl Reply for fuser::$reply {
+            fn fail(self, errno: Errno) {
+                self.error(errno);
+            }
+        }
+    )+};
+}
+
+replies!(
+    ReplyAttr,
+    ReplyCreate,
+    ReplyData,
+    ReplyDirectory,
+    ReplyDirectoryPlus,
+    ReplyEmpty,
+    ReplyEntry,
+    ReplyIoctl,
+    ReplyOpen,
+    ReplyStatfs,
+    ReplyWrite
+);
+
+/// A request that is being answered.
+pub struct Call<R> {
+    pub id: RequestId,
+    pub caller: Caller,
+    /// The file or directory that it is about.
+    pub inode: Arc<Inode>,
+    pub reply: R,
+}
+
+pub fn caller(request: &Request) -> Caller {
+    Caller { uid: request.uid().unwrap_or(u32::MAX), thread: request.pid() }
+}
+
+struct Waiting {
+    caller: Caller,
+    since: Instant,
+    class: Class,
+    abort: Box<dyn FnOnce(Errno) + Send>,
+}
+
+/// The requests that a signal may cut short.
+#[derive(Default)]
+pub struct Pending(Mutex<HashMap<RequestId, Waiting>>);
+
+impl Pending {
+    /// Puts a reply where whichever comes first, its worker or an interrupt, can take it.
+    pub fn add<R: Reply>(
+        &self,
+        id: RequestId,
+        caller: Caller,
+        class: Class,
+        reply: R,
+    ) -> Arc<Mutex<Option<R>>> {
+        let slot = Arc::new(Mutex::new(Some(reply)));
+        let taken = slot.clone();
+        let abort = Box::new(move |errno| {
+            taken.lock().take().into_iter().for_each(|reply| reply.fail(errno))
+        });
+        self.0.lock().insert(id, Waiting { caller, since: Instant::now(), class, abort });
+        slot
+    }
+
+    /// The kernel reports every signal, once, but few programs expect a timer or a child's exit
+    /// to fail a call on a file. `EAGAIN` has fuser ask again until one comes that means stop.
+    pub fn interrupt(&self, id: RequestId) -> Result<(), Errno> {
+        let found =
+            self.0.lock().get(&id).map(|waiting| (waiting.caller, waiting.since, waiting.class));
+        let Some((caller, since, class)) = found else { return Ok(()) };
+        let commits = class == Class::Commit;
+        if since.elapsed() < INTERRUPT_GRACE || !caller.is_told_to_stop().unwrap_or(!commits) {
+            return Err(Errno::EAGAIN);
+        }
+        let waiting = self.0.lock().remove(&id);
+        // A commit goes on, and EINTR from `close` is widely taken for success.
+        waiting
+            .into_iter()
+            .for_each(|waiting| (waiting.abort)(if commits { Errno::EIO } else { Errno::EINTR }));
+        Ok(())
+    }
+}
+
+impl Server {
+    /// Runs `work` on a worker and gives its result to `finish`, unless the caller has gone by
+    /// then. So whatever the kernel must later release is made in `finish`.
+    pub(super) fn offload<R: Reply, T>(
+        self: &Arc<Self>,
+        call: Call<R>,
+        lane: Lane,
+        work: impl FnOnce(&Self, &Arc<Inode>) -> Answer<T> + Send + 'static,
+        finish: impl FnOnce(&Self, Call<R>, T) + Send + 'static,
+    ) {
+        let (server, Call { id, caller, inode, reply }) = (self.clone(), call);
+        let slot = self.pending.add(id, caller, lane.0, reply);
+        // A change to a spool is brief, and its caller must learn that it was made.
+        if lane.0 == Class::Spool {
+            self.pending.0.lock().remove(&id);
+        }
+        self.workers.run(lane, move || {
+            if slot.lock().is_none() {
+                return;
+            }
+            let answer = contain_panic(|| Ok(work(&server, &inode)))
+                .unwrap_or_else(|panic| Err(panic.into()));
+            server.pending.0.lock().remove(&id);
+            let answer = answer.map_err(|fault| server.explain(&inode, fault));
+            let reply = slot.lock().take();
+            match (reply, answer) {
+                (Some(reply), Ok(value)) => {
+                    finish(&server, Call { id, caller, inode, reply }, value)
+                }
+                (Some(reply), Err(errno)) => reply.fail(errno),
+                (None, _) => {}
+            }
+        });
+    }
+
+    /// Replies with an answer that is already at hand.
+    pub(super) fn answer<R: Reply, T>(
+        &self,
+        call: Call<R>,
+        answer: Answer<T>,
+        finish: impl FnOnce(R, T),
+    ) {
+        match answer {
+            Ok(value) => finish(call.reply, value),
+            Err(fault) => call.reply.fail(self.explain(&call.inode, fault)),
+        }
+    }
+
+    /// Sends a failure's cause to `errors.log`, and gives its errno.
+    pub(super) fn explain(&self, inode: &Inode, fault: Fault) -> Errno {
+        let kind = match fault {
+            Fault::Plain(errno) => return Errno::from_i32(errno as i32),
+            Fault::Reported(kind) => kind,
+            Fault::Cause(error) => {
+                self.warehouse.report(&inode.subject(), &error);
+                error.kind()
+            }
+        };
+        match kind {
+            ErrorKind::Invalid => Errno::EINVAL,
+            ErrorKind::Limit => Errno::EFBIG,
+            ErrorKind::NoSpace => Errno::ENOSPC,
+            ErrorKind::ReadOnly => Errno::EROFS,
+            // Never ENOENT for a stored file that is missing: readers would skip it in silence.
+            _ => Errno::EIO,
+        }
+    }
+}

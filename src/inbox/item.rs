@@ -1,0 +1,233 @@
+//! The tree in memory: directories, and the names that linger in them after a commit.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant, SystemTime};
+
+use parking_lot::Mutex;
+
+use super::names;
+use super::process::{Caller, Process};
+use super::spool::Spool;
+
+/// How long a committed name answers its writer. Copying tools need moments.
+const LINGER: Duration = Duration::from_secs(10);
+
+#[derive(Clone)]
+pub enum Item {
+    Directory(Arc<Directory>),
+    File(Arc<Spool>),
+}
+
+impl Item {
+    pub(super) fn label(&self) -> &Label {
+        match self {
+            Self::Directory(directory) => &directory.label,
+            Self::File(spool) => &spool.label,
+        }
+    }
+
+    /// Its inode number.
+    pub fn number(&self) -> u64 {
+        self.label().number
+    }
+
+    pub fn path(&self) -> Vec<String> {
+        self.label().path()
+    }
+
+    pub fn owner(&self) -> u32 {
+        self.label().uid
+    }
+
+    pub fn modified(&self) -> SystemTime {
+        *self.label().modified.lock()
+    }
+
+    pub fn set_modified(&self, time: SystemTime) {
+        *self.label().modified.lock() = time;
+    }
+}
+
+/// What files and directories both have.
+pub struct Label {
+    pub number: u64,
+    pub uid: u32,
+    pub modified: Mutex<SystemTime>,
+    place: Mutex<(Weak<Directory>, String)>,
+}
+
+impl Label {
+    pub fn new(parent: Option<&Arc<Directory>>, name: &str, uid: u32) -> Self {
+        let place = Mutex::new((parent.map(Arc::downgrade).unwrap_or_default(), name.to_owned()));
+        Self { number: fastrand::u64(2..), uid, modified: Mutex::new(SystemTime::now()), place }
+    }
+
+    pub fn numbered(self, number: u64) -> Self {
+        Self { number, ..self }
+    }
+
+    pub fn parent(&self) -> Option<Arc<Directory>> {
+        self.place.lock().0.upgrade()
+    }
+
+    pub fn name(&self) -> String {
+        self.place.lock().1.clone()
+    }
+
+    pub fn move_to(&self, parent: &Arc<Directory>, name: &str) {
+        *self.place.lock() = (Arc::downgrade(parent), name.to_owned());
+    }
+
+    /// The names from `inbox` or `rejected` down to this one.
+    pub fn path(&self) -> Vec<String> {
+        let mut path = self.parent().map(|parent| parent.label.path()).unwrap_or_default();
+        path.push(self.name());
+        path
+    }
+}
+
+/// Whoever completed a drop.
+#[derive(Clone)]
+pub struct Sender {
+    pub uid: u32,
+    pub process: Option<Process>,
+}
+
+impl Sender {
+    pub fn of(caller: Caller) -> Self {
+        Self { uid: caller.uid, process: Process::leader_of(caller.thread) }
+    }
+}
+
+/// A name that has been committed.
+#[derive(Clone)]
+struct Lingering {
+    item: Item,
+    sender: Sender,
+    until: Instant,
+}
+
+impl Lingering {
+    /// A script may `chmod` what it has copied, so a file answers all its sender's programs. But
+    /// a second `rsync` would skip a file that it saw, and `mv` would descend into a directory.
+    fn answers(&self, caller: Caller) -> bool {
+        let is_current = Instant::now() < self.until && caller.uid == self.sender.uid;
+        is_current
+            && match (&self.sender.process, Process::leader_of(caller.thread), &self.item) {
+                (Some(sender), Some(asker), Item::Directory(_)) => asker.id == sender.id,
+                (Some(sender), Some(asker), Item::File(_)) => !asker.is_another_run_of(sender),
+                (sender, asker, _) => sender.is_none() && asker.is_none(),
+            }
+    }
+}
+
+#[derive(Default)]
+struct Entries {
+    listed: BTreeMap<String, Item>,
+    lingering: HashMap<String, Lingering>,
+}
+
+pub struct Directory {
+    pub(super) label: Label,
+    /// It has held `_temporary`, so its files wait for `_SUCCESS`.
+    pub(super) is_job: AtomicBool,
+    entries: Mutex<Entries>,
+}
+
+impl Directory {
+    pub(super) fn new(label: Label) -> Arc<Self> {
+        Arc::new(Self { label, is_job: AtomicBool::new(false), entries: Mutex::default() })
+    }
+
+    pub fn lookup(&self, name: &str, caller: Caller) -> Option<Item> {
+        let entries = self.entries.lock();
+        if let Some(item) = entries.listed.get(name) {
+            return Some(item.clone());
+        }
+        let lingering = entries.lingering.get(name)?.clone();
+        drop(entries);
+        lingering.answers(caller).then_some(lingering.item)
+    }
+
+    pub fn list(&self) -> Vec<(String, Item)> {
+        self.entries.lock().listed.iter().map(|(name, item)| (name.clone(), item.clone())).collect()
+    }
+
+    pub(super) fn child(&self, name: &str) -> Option<Item> {
+        self.entries.lock().listed.get(name).cloned()
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.entries.lock().listed.is_empty()
+    }
+
+    /// Lists an item under its name, and returns whatever had that name.
+    pub(super) fn insert(&self, item: Item) -> Option<Item> {
+        let name = item.label().name();
+        *self.label.modified.lock() = SystemTime::now();
+        let mut entries = self.entries.lock();
+        entries.lingering.remove(&name);
+        entries.listed.insert(name, item)
+    }
+
+    /// Unlists an item, unless another has taken its name.
+    pub(super) fn remove(&self, item: &Item) {
+        let name = item.label().name();
+        *self.label.modified.lock() = SystemTime::now();
+        let mut entries = self.entries.lock();
+        if entries
+            .listed
+            .get(&name)
+            .is_some_and(|listed| std::ptr::eq(listed.label(), item.label()))
+        {
+            entries.listed.remove(&name);
+        }
+    }
+
+    /// Unlists an item, and lets its name answer its sender for a while.
+    pub(super) fn linger(&self, item: Item, sender: &Sender) {
+        self.remove(&item);
+        let (name, now) = (item.label().name(), Instant::now());
+        let lingering = &mut self.entries.lock().lingering;
+        // Sweeping only when the map would grow keeps the cost constant for each name.
+        if lingering.len() == lingering.capacity() {
+            lingering.retain(|_, entry| entry.until > now);
+        }
+        lingering.insert(name, Lingering { item, sender: sender.clone(), until: now + LINGER });
+    }
+
+    pub(super) fn was_just_committed(&self, name: &str) -> bool {
+        self.entries.lock().lingering.get(name).is_some_and(|entry| entry.until > Instant::now())
+    }
+
+    /// Ends a name's lingering, and returns what it stood for.
+    pub(super) fn forget(&self, name: &str) -> Option<Item> {
+        Some(self.entries.lock().lingering.remove(name)?.item)
+    }
+
+    /// Whether a plain name here is a drop at once, and no part of a directory's or a job's.
+    pub(super) fn takes_drops(&self) -> bool {
+        !self.is_job.load(Ordering::Relaxed) && self.is_in_plain_sight()
+    }
+
+    /// Whether this directory is in the inbox, and neither it nor one above it is staged.
+    pub(super) fn is_in_plain_sight(&self) -> bool {
+        let name = self.label.name();
+        match self.label.parent() {
+            Some(parent) => !names::is_staged(&name) && parent.takes_drops(),
+            None => name == names::INBOX,
+        }
+    }
+
+    /// The files beneath it, in the order of their paths, leaving out the directories refused.
+    pub(super) fn files(&self, descend: &impl Fn(&Directory) -> bool) -> Vec<Arc<Spool>> {
+        let beneath = |(_, item)| match item {
+            Item::File(spool) => vec![spool],
+            Item::Directory(directory) if descend(&directory) => directory.files(descend),
+            Item::Directory(_) => Vec::new(),
+        };
+        self.list().into_iter().flat_map(beneath).collect()
+    }
+}
