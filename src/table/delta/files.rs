@@ -13,7 +13,7 @@ use iceberg::spec::Literal;
 use roaring::RoaringTreemap;
 
 use super::kernel::{self, LogEngine};
-use super::schema::Columns;
+use super::schema::{Columns, PartitionColumn};
 use crate::env::Env;
 use crate::error::{Context, Result, bail, contain_panic, err};
 use crate::store::Location;
@@ -41,7 +41,7 @@ pub fn contents(
     }
     // The order of replay depends on which checkpoints exist.
     slices.sort_by_cached_key(|slice| slice.base.id());
-    let level = |column: &super::schema::PartitionColumn| Level {
+    let level = |column: &PartitionColumn| Level {
         name: column.field.name.clone(),
         column: Some(column.field.id),
     };

@@ -64,6 +64,24 @@ pub fn read(env: &Env, root: &Location, known: &[Version]) -> Result<Vec<Version
     })
 }
 
+impl Version {
+    /// Tells it from the same version of an earlier table at the same location.
+    pub fn id(&self) -> String {
+        format!("{}\0{}\0{}", self.file.location, self.file.size, self.file.modified_ms)
+    }
+
+    /// Whether every view of the version before it is still there. Reading one commit costs far
+    /// less than replaying the log up to it.
+    pub fn only_adds(&self, env: &Env) -> Result<bool> {
+        let read = || {
+            let commit = env.store.get(&self.file.location)?;
+            let has = |action: &str| memchr::memmem::find(&commit, action.as_bytes()).is_some();
+            Ok((!has("\"remove\"") && !has("\"metaData\""), 0))
+        };
+        Ok(*env.memory.memo(&format!("delta only adds\0{}", self.id()), read)?)
+    }
+}
+
 /// Listings give milliseconds, and an object store's reply to HEAD only seconds.
 pub fn is_same(a: &Object, b: &Object) -> bool {
     a.size == b.size && a.modified_ms / 1000 == b.modified_ms / 1000

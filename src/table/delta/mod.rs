@@ -15,7 +15,7 @@ use delta_kernel::SnapshotRef;
 use self::history::Version;
 use self::kernel::LogEngine;
 use self::schema::Columns;
-use super::{Contents, Description, Format, Selection, Snapshot, Table};
+use super::{Contents, Description, Format, FormerContents, Origin, Selection, Snapshot, Table};
 use crate::env::Env;
 use crate::error::{Result, bail, contain_panic, err};
 use crate::store::Location;
@@ -88,15 +88,14 @@ impl Table for DeltaTable {
             }
         };
         let version = self.versions.iter().rfind(|version| Some(version.number) == number);
-        let Version { number, file, .. } =
+        let version =
             version.ok_or_else(|| err!(NotFound, "the log no longer has that version"))?;
-        // The file's size and time tell a table from an earlier one at the same location.
-        let key = format!("delta contents\0{}\0{}\0{}", file.location, file.size, file.modified_ms);
+        let (key, number) = (format!("delta contents\0{}", version.id()), version.number);
         self.env.memory.memo(&key, || {
             let root = &self.description.location;
-            let is_newest = *number == self.newest.version();
+            let is_newest = number == self.newest.version();
             let snapshot =
-                if is_newest { self.newest.clone() } else { replay(&self.engine, root, *number)? };
+                if is_newest { self.newest.clone() } else { replay(&self.engine, root, number)? };
             let contents =
                 contain_panic(|| files::contents(&self.env, root, &self.engine, snapshot))?;
             // A slice is mostly its path and its partition values.
@@ -104,6 +103,18 @@ impl Table for DeltaTable {
                 contents.slices.len() * (320 + root.as_str().len() + 128 * contents.levels.len());
             Ok((contents, weight))
         })
+    }
+
+    fn former(&self, since_ms: i64, _origin: Option<Origin>) -> FormerContents<'_> {
+        let commits = self.versions.iter().zip(&self.snapshots).skip(1).rev();
+        let recent = commits.take_while(move |(_, snapshot)| snapshot.time_ms >= since_ms);
+        Box::new(recent.filter_map(|(version, _)| {
+            let before = || self.contents(&Selection::Snapshot((version.number - 1).to_string()));
+            version
+                .only_adds(&self.env)
+                .and_then(|adds| (!adds).then(before).transpose())
+                .transpose()
+        }))
     }
 
     /// Looks for the next commit, and checks that the last is still there: if it is not, the

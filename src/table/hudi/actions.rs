@@ -9,9 +9,10 @@ use iceberg::spec::{NestedField, PrimitiveType, Schema};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
+use super::listing::Name;
 use super::wire::avro;
 use crate::env::Env;
-use crate::error::{Context, ErrorKind, Result};
+use crate::error::{Context, ErrorKind, Result, bail};
 use crate::store::Location;
 use crate::stored::{Mapping, Rows, StoredFile};
 
@@ -60,7 +61,16 @@ pub struct Written {
 
 impl Commit {
     pub fn read(env: &Env, file: &Location) -> Result<Self> {
-        read(env, file)
+        let commit: Self = read(env, file)?;
+        // A converted table adopts files as they are, and only its metadata table can place them.
+        let paths = || commit.written().filter_map(|(_, written)| written.path.as_deref());
+        let is_foreign = |path: &&str| {
+            !path.is_empty() && !path.ends_with("cdc") && Name::parse(file_name(path)).is_none()
+        };
+        if let Some(path) = paths().find(is_foreign) {
+            bail!(Unsupported, "{file} adds {path}, which is not named as Hudi's own files are");
+        }
+        Ok(commit)
     }
 
     /// Shares its schemas with an earlier commit that has the same, as nearly all do.

@@ -1,14 +1,14 @@
 //! File groups: every version of one set of keys, and which files a snapshot needs of them.
 //!
 //! A group's files come from the listing and from the commits, so a file that a commit names and
-//! the cleaner removed is still known, with no size. A snapshot that needs such a file is not whole.
+//! the cleaner removed is still known, with no stamp. A snapshot that needs such a file is not whole.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
 use super::actions::{Commit, Written, file_name};
-use super::listing::{Name, Partitions};
+use super::listing::{Name, Partitions, Stamp};
 use super::timeline::Timeline;
 
 /// The commits that a read sees.
@@ -31,7 +31,7 @@ pub struct BaseFile {
     pub instant: String,
     pub rank: usize,
     /// `None` once it is gone.
-    pub size: Option<u64>,
+    pub stamp: Option<Stamp>,
 }
 
 pub struct LogFile {
@@ -40,7 +40,7 @@ pub struct LogFile {
     pub instant: String,
     /// A base file with a later instant than this holds its rows.
     pub completed: String,
-    pub size: Option<u64>,
+    pub stamp: Option<Stamp>,
     /// The active commits that name it, and how many bytes they wrote to it in all.
     pub commits: Vec<String>,
     pub committed_bytes: u64,
@@ -60,7 +60,7 @@ pub struct Group {
 /// What the listing and the commits say of one group.
 #[derive(Default)]
 struct Evidence<'a> {
-    listed: BTreeMap<&'a str, u64>,
+    listed: BTreeMap<&'a str, Stamp>,
     /// Each file's name, with the instant of the commit that wrote it.
     written: Vec<(&'a str, &'a str, &'a Written)>,
     replaced: Option<(String, usize)>,
@@ -68,10 +68,10 @@ struct Evidence<'a> {
 
 pub fn gather(timeline: &Timeline, commits: &[Arc<Commit>], partitions: &Partitions) -> Vec<Group> {
     let mut groups = BTreeMap::<(&str, &str), Evidence>::new();
-    for (partition, sizes) in &partitions.0 {
-        for (name, size) in sizes.iter() {
+    for (partition, files) in &partitions.0 {
+        for (name, stamp) in files.iter() {
             if let Some(parsed) = Name::parse(name) {
-                groups.entry((partition, parsed.group)).or_default().listed.insert(name, *size);
+                groups.entry((partition, parsed.group)).or_default().listed.insert(name, *stamp);
             }
         }
     }
@@ -127,13 +127,13 @@ impl Evidence<'_> {
             }
         }
         let base = |(instant, name): (&str, &str)| {
-            let (rank, size) = (timeline.rank(instant)?, self.listed.get(name).copied());
-            Some(BaseFile { name: name.to_owned(), instant: instant.to_owned(), rank, size })
+            let (rank, stamp) = (timeline.rank(instant)?, self.listed.get(name).copied());
+            Some(BaseFile { name: name.to_owned(), instant: instant.to_owned(), rank, stamp })
         };
         let mut bases: Vec<_> = bases.into_iter().filter_map(base).collect();
         if self.listed.is_empty() && self.written.is_empty() {
             let rank = timeline.unbroken_from;
-            bases.push(BaseFile { name: String::new(), instant: String::new(), rank, size: None });
+            bases.push(BaseFile { name: String::new(), instant: String::new(), rank, stamp: None });
         }
         bases
     }
@@ -152,7 +152,7 @@ impl Evidence<'_> {
                     .write(instant)
                     .map_or(instant, |write| &write.completed)
                     .to_owned(),
-                size: self.listed.get(name).copied(),
+                stamp: self.listed.get(name).copied(),
                 commits: Vec::new(),
                 committed_bytes: 0,
             });
@@ -181,8 +181,8 @@ impl Group {
 
     /// The ranks of the snapshots that need a file which is gone.
     pub fn gaps<'a>(&'a self, timeline: &'a Timeline) -> impl Iterator<Item = Range<usize>> {
-        let bases = self.bases.iter().filter(|base| base.size.is_none());
-        let logs = self.logs.iter().filter(|log| log.size.is_none());
+        let bases = self.bases.iter().filter(|base| base.stamp.is_none());
+        let logs = self.logs.iter().filter(|log| log.stamp.is_none());
         let logs =
             logs.filter_map(|log| Some((timeline.rank(log.commits.first()?)?, &log.completed)));
         bases.map(|base| (base.rank, &base.instant)).chain(logs).map(|(first, instant)| {

@@ -5,7 +5,7 @@
 
 use std::collections::HashMap;
 
-use iceberg::spec::{Literal, NestedField, PrimitiveType, Schema, Type};
+use iceberg::spec::{Literal, NestedField, NestedFieldRef, PrimitiveType, Schema, Type};
 
 use super::config::Config;
 use crate::error::{Result, bail};
@@ -79,10 +79,8 @@ fn own_levels<'a>(
         Some((*path, place))
     };
     let places = paths.iter().map(place).collect::<Option<_>>()?;
-    let level = |column: &&std::sync::Arc<NestedField>| Level {
-        name: column.name.clone(),
-        column: Some(column.id),
-    };
+    let level =
+        |column: &&NestedFieldRef| Level { name: column.name.clone(), column: Some(column.id) };
     Some((columns.iter().map(level).collect(), places))
 }
 

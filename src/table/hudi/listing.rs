@@ -9,18 +9,25 @@ use super::actions::CleanPlan;
 use super::timeline::is_instant;
 use crate::env::Env;
 use crate::error::{Result, bail};
-use crate::store::{Listing, Location};
+use crate::store::{Listing, Location, Object};
 
 /// Far above any real partitioning; it stops a cycle of links.
 const MAX_DEPTH: usize = 32;
 const PARTITION_MARKER: &str = ".hoodie_partition_metadata";
 
-/// The size of each data file in a partition, by name.
-pub type Sizes = BTreeMap<Box<str>, u64>;
+/// Tells a file from an earlier one of the same name.
+#[derive(Clone, Copy, Debug)]
+pub struct Stamp {
+    pub size: u64,
+    pub modified_ms: i64,
+}
+
+/// A partition's data files, by name.
+pub type Files = BTreeMap<Box<str>, Stamp>;
 
 /// Partitions by their path beneath the table.
 #[derive(Clone, Default)]
-pub struct Partitions(pub BTreeMap<String, Arc<Sizes>>);
+pub struct Partitions(pub BTreeMap<String, Arc<Files>>);
 
 /// What a data file's name says.
 #[derive(Debug, PartialEq, Eq)]
@@ -62,10 +69,10 @@ impl Partitions {
                     .files
                     .iter()
                     .any(|file| file.location.name().starts_with(PARTITION_MARKER));
-                let sizes = (marked || named.contains(path.as_str())).then(|| sizes(&listing));
-                Ok((path, sizes, listing.directories))
+                let files = (marked || named.contains(path.as_str())).then(|| data_files(&listing));
+                Ok((path, files, listing.directories))
             };
-            for (path, sizes, directories) in env.parallel_io(std::mem::take(&mut paths), list)? {
+            for (path, files, directories) in env.parallel_io(std::mem::take(&mut paths), list)? {
                 let another_table = directories.iter().any(|name| name == ".hoodie");
                 if another_table && !path.is_empty() {
                     continue;
@@ -73,7 +80,7 @@ impl Partitions {
                 let children = directories.iter().filter(|name| *name != ".hoodie");
                 let prefix = if path.is_empty() { String::new() } else { format!("{path}/") };
                 paths.extend(children.map(|name| format!("{prefix}{name}")));
-                partitions.0.extend(sizes.map(|sizes| (path, sizes)));
+                partitions.0.extend(files.map(|files| (path, files)));
             }
             if paths.is_empty() {
                 return Ok(partitions);
@@ -92,7 +99,7 @@ impl Partitions {
                     "a commit names the partition {path}, which is not a path in the table"
                 );
             }
-            Ok((path.to_owned(), sizes(&env.store.list(&directory)?)))
+            Ok((path.to_owned(), data_files(&env.store.list(&directory)?)))
         };
         let mut partitions = self.clone();
         partitions.0.extend(env.parallel_io(named.iter().copied().collect(), list)?);
@@ -102,17 +109,17 @@ impl Partitions {
     /// Forgets the files of a clean at once, since it removes them one by one.
     pub fn clean(&mut self, plan: &CleanPlan) {
         for (partition, name) in plan.files() {
-            if let Some(sizes) = self.0.get_mut(partition) {
-                Arc::make_mut(sizes).remove(name);
+            if let Some(files) = self.0.get_mut(partition) {
+                Arc::make_mut(files).remove(name);
             }
         }
     }
 }
 
-fn sizes(listing: &Listing) -> Arc<Sizes> {
-    let files = listing.files.iter().map(|file| (file.location.name(), file.size));
-    let data = files.filter(|(name, _)| Name::parse(name).is_some());
-    Arc::new(data.map(|(name, size)| (name.into(), size)).collect())
+fn data_files(listing: &Listing) -> Arc<Files> {
+    let data = listing.files.iter().filter(|file| Name::parse(file.location.name()).is_some());
+    let stamp = |file: &Object| Stamp { size: file.size, modified_ms: file.modified_ms };
+    Arc::new(data.map(|file| (file.location.name().into(), stamp(file))).collect())
 }
 
 #[cfg(test)]

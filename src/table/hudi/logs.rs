@@ -10,6 +10,7 @@ use std::io::Write;
 use bytes::Bytes;
 
 use super::groups::{Cut, LogFile};
+use super::listing::Stamp;
 use super::timeline::Timeline;
 use super::wire::frames::{self, Kind};
 use crate::env::Env;
@@ -24,21 +25,24 @@ const HELD_BYTES: u64 = 8 << 20;
 #[derive(Debug)]
 pub struct Log {
     pub location: Location,
-    pub size: u64,
-    /// The instants whose blocks count.
+    pub stamp: Stamp,
+    /// The instants whose blocks count, in order.
     pub commits: Vec<String>,
     /// Commits wrote all of it, so a torn block is damage and not a failed write.
     pub all_committed: bool,
 }
 
 impl Log {
+    pub fn id(&self) -> String {
+        format!("{} ({} bytes at {})", self.location, self.stamp.size, self.stamp.modified_ms)
+    }
+
     pub fn bytes(&self, env: &Env) -> Result<Bytes> {
-        let key = format!("hudi log\0{}\0{}", self.location, self.size);
-        let read = |start: u64| {
-            env.store.get_range(&self.location, start..self.size.min(start + HELD_BYTES))
-        };
-        if self.size > HELD_BYTES {
-            let mut starts = (0..self.size).step_by(HELD_BYTES as usize);
+        let (key, size) = (self.id(), self.stamp.size);
+        let read =
+            |start: u64| env.store.get_range(&self.location, start..size.min(start + HELD_BYTES));
+        if size > HELD_BYTES {
+            let mut starts = (0..size).step_by(HELD_BYTES as usize);
             env.cache
                 .file(&key, |out| starts.try_for_each(|at| Ok(out.write_all(&read(at)?)?)))?
                 .map()
@@ -74,17 +78,17 @@ impl Survey<'_> {
         let mut logs: Vec<Log> = Vec::new();
         for file in files {
             let location = directory.join(&file.name);
-            let Some(size) = file.size else {
+            let Some(stamp) = file.stamp else {
                 if file.commits.iter().any(|commit| self.sees(commit)) {
                     bail!(NotFound, "{location} is missing");
                 }
                 continue;
             };
-            let all_committed = file.committed_bytes >= size;
-            let mut log = Log { location, size, commits: file.commits.clone(), all_committed };
+            let all_committed = file.committed_bytes >= stamp.size;
+            let mut log = Log { location, stamp, commits: file.commits.clone(), all_committed };
             if self.named_by_commit {
                 // If its commit names other logs and not this one, a failed task left it.
-                if size > 0 && log.commits.is_empty() && !named.contains(&file.instant) {
+                if stamp.size > 0 && log.commits.is_empty() && !named.contains(&file.instant) {
                     log.commits.push(file.instant.clone());
                 }
             } else if !all_committed {
@@ -104,8 +108,7 @@ impl Survey<'_> {
     }
 
     fn add_marks(&self, log: &mut Log, earlier: &mut [Log]) -> Result<()> {
-        let key = format!("hudi marks\0{}\0{}", log.location, log.size);
-        let marks = self.env.memory.memo(&key, || {
+        let marks = self.env.memory.memo(&log.id(), || {
             let marks = marks(&log.bytes(self.env)?);
             let weight = marks.len() * 64;
             Ok((marks, weight))

@@ -28,7 +28,7 @@ use self::config::Config;
 use self::groups::{Cut, Group};
 use self::listing::Partitions;
 use self::schema::Evolution;
-use self::timeline::Timeline;
+use self::timeline::{Timeline, Write};
 use super::field_ids::identified_schema;
 use super::{Contents, Description, Format, FormerContents, Origin, Selection, Snapshot, Table};
 use crate::env::Env;
@@ -58,6 +58,7 @@ impl HudiTable {
     /// Reads what `earlier`, a former version of the same table, does not already know.
     fn load(env: Arc<Env>, root: Location, earlier: Option<&Self>) -> Result<Self> {
         let config = Config::read(&env, &root)?;
+        env.check_named(&config.timeline(&root), &root)?;
         env.check_named(&config.history(&root), &root)?;
         // The timeline is listed first, so that every file of its commits is there to be listed.
         let timeline = read_timeline(&env, &config, &root)?;
@@ -80,7 +81,11 @@ impl HudiTable {
             partitions,
         };
         table.find_archived_completions()?;
-        table.description.schema = table.columns(&table.newest())?.schema;
+        let schema = table.columns(&table.newest())?.schema;
+        // Writers record their default ordering column, `ts`, even for a table that lacks it.
+        let exists = |path: &str| schema.field_by_name(path).is_some();
+        table.description.ordering.take_if(|paths| !paths.split(',').all(exists));
+        table.description.schema = schema;
         table.snapshots = table.whole_snapshots()?;
         Ok(table)
     }
@@ -177,7 +182,7 @@ impl Table for HudiTable {
 
     /// Goes by when the timeline's files were written. Instants are in a zone that the table does
     /// not record, and before Hudi 1.0 they do not tell the order in which writes completed.
-    fn former(&self, since_ms: i64, _origin: Option<Origin>) -> FormerContents<'_> {
+    fn former(&self, since_ms: i64, origin: Option<Origin>) -> FormerContents<'_> {
         let writes = self.timeline.writes.iter().enumerate().rev();
         let mut recent: Vec<_> =
             writes.filter(|(_, write)| write.file.modified_ms >= since_ms).collect();
@@ -190,12 +195,20 @@ impl Table for HudiTable {
                 cut.without.swap_remove(at);
                 cut.last = cut.last.checked_sub(1)?;
             }
-            Some(cut.clone())
+            Some((cut.clone(), write))
         });
-        // One that the cleaner has cut short has no paths left to find.
-        Box::new(cuts.map(|cut| self.contents_at(&cut, true)).filter(|contents| {
-            !contents.as_ref().is_err_and(|error| error.kind() == crate::error::ErrorKind::NotFound)
-        }))
+        // Only a replace commit empties a partition, and a view is as old as its last change.
+        let made = origin.map(|origin| origin.changed_by.to_string());
+        let made = made.map(|instant| (self.timeline.rank(&instant).unwrap_or(0), instant));
+        let may_hold = |(cut, next): &(Cut, &Write)| match &made {
+            Some((rank, instant)) => cut.sees(instant, *rank),
+            None => next.action == "replacecommit",
+        };
+        let mut cuts: Vec<_> = cuts.filter(may_hold).collect();
+        if made.is_some() {
+            cuts.reverse();
+        }
+        Box::new(cuts.into_iter().map(|(cut, _)| self.contents_at(&cut, true)))
     }
 
     fn newer(&self) -> Result<Option<Arc<dyn Table>>> {
@@ -208,8 +221,9 @@ impl Table for HudiTable {
 }
 
 fn describe(config: &Config, location: Location) -> Result<Description> {
-    let ordering = config.ordering();
-    let by_event_time = merge::Rules::new(config).map_or(true, |rules| rules.orders_base);
+    let ordering =
+        merge::Rules::new(config).map_or_else(|_| config.ordering(), |rules| rules.ordering);
+    let own = config.partition_fields().into_iter().filter(|(_, own)| *own);
     let mut properties = config.properties.clone();
     properties.remove("hoodie.table.create.schema");
     Ok(Description {
@@ -218,8 +232,8 @@ fn describe(config: &Config, location: Location) -> Result<Description> {
         location,
         schema: identified_schema(Vec::new())?,
         key: config.key(),
-        ordering: (by_event_time && !ordering.is_empty()).then(|| ordering.join(",")),
-        partitioning: config.partition_fields().into_iter().map(|(name, _)| name).collect(),
+        ordering: (!ordering.is_empty()).then(|| ordering.join(",")),
+        partitioning: own.map(|(name, _)| name).collect(),
         properties,
         read_only: Some(
             "tarnfs only reads Hudi tables; `tarnfs create --from` makes a copy that it can write"
@@ -237,7 +251,7 @@ fn read_commits(
     timeline: &Timeline,
     earlier: Option<&HudiTable>,
 ) -> Result<Vec<Arc<Commit>>> {
-    let known = |write: &timeline::Write| {
+    let known = |write: &Write| {
         let earlier = earlier?;
         earlier.timeline.write(&write.instant).filter(|same| same.file.size == write.file.size)?;
         earlier.commits.get(earlier.timeline.rank(&write.instant)?).cloned()

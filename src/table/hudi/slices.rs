@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use super::groups::{BaseFile, Cut, Group};
 use super::levels::{Place, levels};
-use super::logs::Survey;
+use super::listing::Stamp;
+use super::logs::{Log, Survey};
 use super::merge::{Merge, Rules, Source};
 use super::schema::{self, Columns};
 use super::{HudiTable, timeline};
@@ -13,11 +14,11 @@ use crate::store::Location;
 use crate::stored::Mapping;
 use crate::table::{Base, Contents, Slice};
 
-/// A group's files at one cut. It has at least one.
+/// A group's files at one cut.
 struct Files<'a> {
     partition: &'a str,
     base: Option<(&'a str, Source)>,
-    logs: Vec<super::logs::Log>,
+    logs: Vec<Log>,
 }
 
 impl HudiTable {
@@ -68,7 +69,7 @@ impl HudiTable {
 
     fn base(&self, directory: &Location, base: &BaseFile) -> Result<Source> {
         let location = directory.join(&base.name);
-        let Some(size) = base.size else {
+        let Some(Stamp { size, .. }) = base.stamp else {
             bail!(NotFound, "{location} is missing the file that commit {} wrote", base.instant);
         };
         if !base.name.ends_with(".parquet") {

@@ -78,6 +78,7 @@ impl Timeline {
             let rank = self.ranks.len();
             *self.ranks.entry(write.instant.clone()).or_insert(rank) == rank
         });
+        self.unfinished.retain(|instant| !self.ranks.contains_key(instant));
         let saved = |write: &Write| savepoints.contains(&write.instant);
         self.unbroken_from = self.writes.iter().position(|write| !saved(write)).unwrap_or(0);
         let instants = self.writes.iter().skip(self.unbroken_from).map(|write| &write.instant);

@@ -8,6 +8,8 @@ mod plan;
 mod probe;
 mod records;
 mod rules;
+#[cfg(test)]
+mod tests;
 mod winners;
 
 use std::collections::BTreeMap;

@@ -1,6 +1,6 @@
 //! The committed records of a group's logs, in the order in which they merge.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::io::Write;
 use std::sync::Arc;
 
@@ -33,25 +33,24 @@ impl Merge {
     /// Passes on every committed record, with the columns of `schema`.
     pub(super) fn visit(&self, schema: &SchemaRef, visitor: &mut dyn Visitor) -> Result<()> {
         // A commit is owed a whole block: its only one, or the retry of a torn one.
-        let mut owed: HashMap<&str, &Log> = HashMap::new();
-        let mut met = BTreeSet::new();
+        let mut owed = BTreeMap::new();
+        let mut met = HashSet::new();
         for log in &self.logs {
             let file = log.bytes(&self.env)?;
-            owed.extend(
-                log.commits
-                    .iter()
-                    .filter(|commit| !met.contains(commit))
-                    .map(|commit| (commit.as_str(), log)),
-            );
+            // An attempt that tore a block in a file of its own need not sort before its retry.
+            let new: HashSet<_> =
+                log.commits.iter().filter(|commit| !met.contains(commit)).collect();
+            owed.extend(new.iter().map(|commit| (*commit, &log.location)));
             for block in standing(&file) {
-                let commit =
-                    log.commits.iter().find(|commit| Some(commit.as_str()) == block.instant);
+                let found = log.commits.binary_search_by_key(&block.instant, |commit| Some(commit));
                 let place = format_args!("{}, block at byte {}", log.location, block.offset);
-                match (commit, block.kind) {
+                match (found.ok().and_then(|at| log.commits.get(at)), block.kind) {
                     (_, Kind::Torn) if log.all_committed => bail!(Corrupt, "{place}: is damaged"),
-                    (Some(commit), Kind::Torn) => _ = owed.insert(commit, log),
+                    (Some(commit), Kind::Torn) => {
+                        owed.extend(new.get(commit).map(|_| (commit, &log.location)))
+                    }
                     (Some(commit), _) => {
-                        owed.remove(commit.as_str());
+                        owed.remove(commit);
                         met.insert(commit);
                         let mapping = self.mappings.get(commit).unwrap_or(&Mapping::Name(None));
                         self.visit_block(log, &block, schema, mapping, visitor).context(place)?;
@@ -60,9 +59,9 @@ impl Merge {
                 }
             }
         }
-        match owed.into_iter().min_by_key(|(commit, _)| *commit) {
+        match owed.first_key_value() {
             Some((commit, log)) => {
-                bail!(Corrupt, "{}: a block of commit {commit} is damaged or missing", log.location)
+                bail!(Corrupt, "{log}: a block of commit {commit} is damaged or missing")
             }
             None => Ok(()),
         }
@@ -100,7 +99,7 @@ impl Merge {
                 })
             }
             Kind::Parquet => {
-                let key = format!("{} at byte {}", log.location, block.offset);
+                let key = format!("{} from byte {}", log.id(), block.offset);
                 let file = self.env.cache.file(&key, |out| Ok(out.write_all(block.content)?))?;
                 let (file, partial) = (StoredFile::cached(&self.env, &key, file, 0)?, partial()?);
                 let mut batches =

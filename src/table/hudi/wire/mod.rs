@@ -9,7 +9,7 @@ pub mod deletes;
 pub mod frames;
 mod kryo;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 
 /// Why bytes could not be decoded.
 #[derive(Debug, PartialEq, Eq)]
