@@ -1,0 +1,34 @@
+//! Feeds arbitrary bytes to the readers of Hudi's log and timeline files. They must never panic,
+//! hang or allocate by a stored number, and a log's blocks must cover it in order.
+
+#![no_main]
+
+#[allow(dead_code)]
+#[path = "../../../src/table/hudi/wire/mod.rs"]
+mod wire;
+
+use wire::avro_schema::Node;
+use wire::{avro, deletes, frames};
+
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    let mut next = 0;
+    for block in frames::blocks(input) {
+        assert!((next..input.len()).contains(&block.offset));
+        next = block.offset + block.content.len().max(1);
+        read_content(block.schema.unwrap_or_default().as_bytes(), block.content);
+    }
+    assert_eq!(next == 0, input.is_empty());
+    // Few mutations keep a block's three lengths in step, so contents are also tried bare.
+    let line = input.iter().position(|byte| *byte == b'\n').map_or(0, |at| at + 1);
+    read_content(&input[..line], &input[line..]);
+    let _ = avro::container(input, &["path", "partitionToWriteStats"]);
+});
+
+fn read_content(schema: &[u8], content: &[u8]) {
+    let _ = deletes::read(content, &mut drop);
+    let Ok(schema) = Node::parse(schema) else { return };
+    let records = frames::records(content).into_iter().flatten().flatten();
+    for record in records.chain([content]) {
+        let _ = avro::decode(&schema, record);
+    }
+}
