@@ -3,6 +3,7 @@
 mod committer;
 mod errors;
 mod open_table;
+mod schedule;
 mod status;
 
 use std::collections::BTreeMap;
@@ -13,6 +14,7 @@ use parking_lot::Mutex;
 
 use errors::ErrorLog;
 pub use open_table::{Hold, OpenTable};
+use schedule::Schedule;
 
 use crate::catalog::{Catalog, Entry};
 use crate::env::Env;
@@ -37,6 +39,7 @@ pub struct Warehouse {
     /// What the catalog last said of each path that exists, and when.
     known: Mutex<BTreeMap<Vec<String>, (Found, Instant)>>,
     errors: ErrorLog,
+    schedule: Schedule,
 }
 
 /// What a path in a warehouse is.
@@ -48,13 +51,18 @@ pub enum Found {
 
 impl Warehouse {
     pub fn new(env: Arc<Env>, catalog: Arc<dyn Catalog>, settings: Settings) -> Arc<Self> {
-        Arc::new(Self {
+        let warehouse = Arc::new(Self {
             env,
             catalog,
             settings,
             known: Mutex::default(),
             errors: ErrorLog::default(),
-        })
+            schedule: Schedule::default(),
+        });
+        if warehouse.settings.maintenance && !warehouse.settings.read_only {
+            Schedule::start(&warehouse);
+        }
+        warehouse
     }
 
     pub fn env(&self) -> &Arc<Env> {
@@ -122,6 +130,7 @@ impl Warehouse {
     /// Finishes the commits under way, and refuses further ones.
     pub fn shut_down(&self) {
         self.tables().iter().for_each(|table| table.close());
+        self.schedule.stop();
     }
 }
 

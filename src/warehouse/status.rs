@@ -20,7 +20,7 @@ impl Warehouse {
             "warehouse": self.settings.warehouse,
             "catalog": self.settings.catalog.as_deref().map(redact),
             "read_only": self.settings.read_only,
-            "tables": self.tables().iter().map(|table| table_status(table)).collect::<Vec<_>>(),
+            "tables": self.tables().iter().map(|table| table_status(self, table)).collect::<Vec<_>>(),
             "cache": {
                 "used_bytes": cache.used(),
                 "capacity_bytes": cache.capacity(),
@@ -62,7 +62,7 @@ impl Warehouse {
     }
 }
 
-fn table_status(open: &OpenTable) -> Value {
+fn table_status(warehouse: &Warehouse, open: &OpenTable) -> Value {
     let table = open.last_seen();
     json!({
         "name": open.name(),
@@ -70,6 +70,7 @@ fn table_status(open: &OpenTable) -> Value {
         "writable": table.as_ref().map(|table| open.read_only(&**table).is_none()),
         "snapshots": table.as_ref().map(|table| table.snapshots().len()),
         "last_commit": table.as_ref().and_then(|table| table.current().map(Snapshot::history_line)),
+        "maintenance": warehouse.schedule.backlog(open),
         "error": open.problem().map(|error| error.to_string()),
     })
 }

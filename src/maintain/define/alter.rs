@@ -32,6 +32,8 @@ pub enum Alteration {
 pub fn alter(head: &Head, alteration: &Alteration, dry_run: bool) -> Result<()> {
     head.commit(|table| {
         let updates = plan(table.metadata(), alteration)?;
+        // Iceberg has rules of its own, such as that no column takes a partition field's name.
+        table.version().apply(table.env(), updates.clone(), table.version().location.clone())?;
         Ok((if dry_run { Vec::new() } else { updates }, ()))
     })
 }
@@ -51,7 +53,7 @@ pub fn sort_by(head: &Head, terms: &[String], dry_run: bool) -> Result<bool> {
 }
 
 pub(super) fn plan(metadata: &TableMetadata, alteration: &Alteration) -> Result<Vec<TableUpdate>> {
-    let updates = match alteration {
+    Ok(match alteration {
         Alteration::AddColumn { name, of } => add_column(metadata, name, of)?,
         Alteration::RenameColumn { name, to } => rename_column(metadata, name, &unquote(to))?,
         Alteration::DropColumn { name } => drop_column(metadata, name)?,
@@ -64,14 +66,7 @@ pub(super) fn plan(metadata: &TableMetadata, alteration: &Alteration) -> Result<
         ],
         Alteration::Set(values) => set(metadata, values.clone())?,
         Alteration::Unset(keys) => unset(metadata, keys)?,
-    };
-    // Iceberg's own rules, such as that no column takes a partition field's name.
-    let start = metadata.clone().into_builder(None);
-    let applied = updates.iter().cloned().try_fold(start, |builder, update| update.apply(builder));
-    applied
-        .and_then(TableMetadataBuilder::build)
-        .map_err(|cause| err!(Invalid, "{}", cause.message()))?;
-    Ok(updates)
+    })
 }
 
 fn add_column(metadata: &TableMetadata, path: &str, of: &str) -> Result<Vec<TableUpdate>> {

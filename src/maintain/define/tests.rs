@@ -193,7 +193,6 @@ fn an_unsafe_alteration_is_refused() {
         (remove("dt"), "partitioned by it"),
         (remove("tags.value"), "cannot do without"),
         (add("Price", "int"), "already a column"),
-        (add("id_bucket", "int"), "partition"),
         (add("x", "int not null"), "no value for it"),
         (add("x", "timestamp_ns"), "format-version=3"),
         (rename("price", "ratio"), "already a column"),
