@@ -32,7 +32,7 @@ def test_the_deb_installs_the_binary_unit_manual_and_completions(tarnfs, tmp_pat
     assert os.access(root / "sbin/mount.tarnfs", os.X_OK)
     assert r"\-\-hive\-sync" in run("zcat", root / "usr/share/man/man1/tarnfs-mount.1.gz")
     complete = 'source "$0"; COMP_WORDS=(tarnfs comp) COMP_CWORD=1; _tarnfs tarnfs comp tarnfs'
-    script = root / "usr/share/bash-completion/completions/tarnfs"
+    script = root / "usr/share/bash-completion/completions/tarnfs.bash"
     assert run("bash", "-c", complete + '; echo "${COMPREPLY[*]}"', script) == "compact\n"
     assert_demo_runs(tarnfs, root / "usr/bin/tarnfs")
 
