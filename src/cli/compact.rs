@@ -9,7 +9,7 @@ use super::TableArgs;
 use super::report::{self, Planned, Report, count};
 use crate::error::Result;
 use crate::maintain::define::{sort_by, split_list};
-use crate::maintain::{self, Compacted, Effort, Filter, Pace, Task};
+use crate::maintain::{self, Compacted, Effort, Filter, Pace, Task, on_latest};
 use crate::table::iceberg::Head;
 
 #[derive(clap::Args)]
@@ -38,7 +38,7 @@ pub fn run(args: Args) -> Result<()> {
         }
         None => Effort::Thorough,
     };
-    let tasks = maintain::tasks(&head.table(), effort, &args.partition)?;
+    let tasks = on_latest(&head, |table| maintain::tasks(table, effort, &args.partition))?;
     if args.dry_run {
         return list(&tasks, &args.report);
     }
@@ -74,7 +74,7 @@ fn compact(head: &Head, tasks: Vec<Task>, only: &[Filter]) -> Result<Compacted> 
         maintain::compact(head, tasks, &pace, &mut done)
     };
     pass(tasks)?;
-    pass(maintain::tasks(&head.table(), Effort::Pieces, only)?)?;
+    pass(on_latest(head, |table| maintain::tasks(table, Effort::Pieces, only))?)?;
     Ok(done)
 }
 

@@ -13,8 +13,8 @@ use std::time::Duration;
 use roaring::RoaringTreemap;
 use serde::Serialize;
 
-use super::orphans;
 use super::select::Task;
+use super::{on_latest, orphans};
 use crate::error::{ErrorKind, Result, err};
 use crate::table::iceberg::{Change, Doomed, Files, Head, IcebergTable, LiveFile, NewFile};
 use crate::write::{self, Rewritten};
@@ -70,7 +70,7 @@ type ByPath<'a> = HashMap<&'a str, &'a Arc<LiveFile>>;
 pub fn compact(head: &Head, tasks: Vec<Task>, pace: &Pace, done: &mut Compacted) -> Result<()> {
     let mut tasks = VecDeque::from(tasks);
     while !tasks.is_empty() {
-        let start = head.refresh()?;
+        let start = on_latest(head, |table| table.files(None).map(|_| table.clone()))?;
         let mut outputs = Vec::new();
         let rewrote = rewrite_batch(head, &start, &mut tasks, pace, &mut outputs, done);
         // Finished work is kept even when the next task failed or was stopped.
@@ -155,9 +155,7 @@ fn commit(
     if outputs.is_empty() {
         return Ok(());
     }
-    // A rehearsal reads the newest delete files now, so that the commit's turn is short.
-    let rehearsed = head.refresh().and_then(|table| carry_all(start, &table, &outputs));
-    let result = rehearsed.and_then(|_| {
+    let result = on_latest(head, |table| read_ahead(table, &outputs)).and_then(|()| {
         head.commit(|table| {
             let carried = carry_all(start, table, &outputs)?;
             Ok((stage(start, table, &outputs, &carried)?, carried))
@@ -186,6 +184,16 @@ fn commit(
         done.bytes_added += added.iter().map(|new| new.file.file_size_in_bytes()).sum::<u64>();
     }
     Ok(())
+}
+
+/// Reads the inputs' newest delete files now, so that the commit's turn is short.
+fn read_ahead(table: &IcebergTable, outputs: &[Output]) -> Result<()> {
+    let files = table.files(None)?;
+    let live = by_path(&files);
+    let inputs = outputs.iter().flat_map(|output| &output.inputs);
+    let current = inputs.filter_map(|(input, _)| live.get(&*input.entry.path));
+    let touched = current.filter(|file| file.slice.dead.is_some()).collect();
+    table.env().parallel_io(touched, |file| file.slice.dead_rows(table.env())).map(drop)
 }
 
 fn stage(
@@ -262,7 +270,7 @@ fn carry(table: &IcebergTable, live: &ByPath, output: &Output) -> Result<Option<
 
 /// Whether a later commit has removed one of these files, or replaced its delete files.
 fn changed(head: &Head, inputs: &[Arc<LiveFile>]) -> Result<bool> {
-    let files = head.refresh()?.files(None)?;
+    let files = on_latest(head, |table| table.files(None))?;
     let live = by_path(&files);
     let now = |file: &LiveFile| live.get(&*file.entry.path).map(|now| now.slice.id());
     Ok(inputs.iter().any(|file| now(file) != Some(file.slice.id())))

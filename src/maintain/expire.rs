@@ -7,6 +7,7 @@ use iceberg::TableUpdate;
 use iceberg::spec::SnapshotRef;
 use serde::Serialize;
 
+use super::on_latest;
 use super::policy::Policy;
 use super::reach::{self, Missing, Reach};
 use super::retention::{Overrides, Verdict, judge};
@@ -15,7 +16,7 @@ use crate::store::Location;
 use crate::table::iceberg::{Head, IcebergTable};
 use crate::write;
 
-/// A plan is void only when someone tags, or changes the retention, at the same moment.
+/// A plan is void only when someone tags, expires or changes the retention at the same moment.
 const ATTEMPTS: usize = 5;
 
 #[derive(Debug, Default, Serialize)]
@@ -35,17 +36,18 @@ pub fn expire(
     proceed: &dyn Fn(usize) -> Result<()>,
 ) -> Result<Expired> {
     for _ in 0..ATTEMPTS {
-        let table = head.refresh()?;
-        Policy::read(table.metadata().properties())?.check_may_delete()?;
-        let verdict = judge(&table, overrides)?;
-        let mut unused = Unused::find(&table, &verdict)?;
+        let (verdict, mut unused) = on_latest(head, |table| {
+            Policy::read(table.metadata().properties())?.check_may_delete()?;
+            let verdict = judge(table, overrides)?;
+            Unused::find(table, &verdict).map(|unused| (verdict, unused))
+        })?;
         if !dry_run && !verdict.is_empty() {
             if !head.commit(|table| plan(table, overrides, &verdict))? {
                 continue;
             }
             // A catalog may have merged this commit with another, which may reuse old files.
-            unused.spare(&head.table())?;
-            reach::delete(&table, &unused.files, proceed)?;
+            on_latest(head, |table| unused.spare(table))?;
+            reach::delete(&head.table(), &unused.files, proceed)?;
         }
         return Ok(Expired {
             snapshots: verdict.snapshots.iter().map(i64::to_string).collect(),
@@ -108,8 +110,7 @@ impl Unused {
         let mut unused = Self { expired: ids, last_sequence_number, ..Self::default() };
         unused.spare(table)?;
         // Starting from what is kept skips the manifests that both sides share.
-        let mut all = unused.kept.clone();
-        all.add(table, expired(), Missing::IsEmpty)?;
+        let mut all = unused.kept.clone().with(table, expired(), Missing::IsEmpty)?;
         all.files.extend(write::remembered(table, |id| unused.expired.contains(&id))?);
         let only_expired = all.files.into_iter().filter(|file| !unused.kept.files.contains(file));
         unused.files = only_expired.filter(|file| reach::is_own(table, file)).collect();
@@ -131,7 +132,7 @@ impl Unused {
         };
         let needed =
             metadata.snapshots().filter(|each| is_kept(each.snapshot_id()) && !adds_nothing(each));
-        self.kept.add(table, needed, Missing::Fails)?;
+        self.kept = std::mem::take(&mut self.kept).with(table, needed, Missing::Fails)?;
         self.kept.files.extend(write::remembered(table, is_kept)?);
         self.files.retain(|file| !self.kept.files.contains(file));
         Ok(())

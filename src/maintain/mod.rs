@@ -18,6 +18,8 @@ mod retention;
 mod select;
 mod verify;
 
+use std::sync::Arc;
+
 use iceberg::TableUpdate;
 
 pub use backlog::{Backlog, Work};
@@ -32,9 +34,32 @@ pub use retention::Overrides;
 pub use select::{Effort, Task, tasks};
 pub use verify::verify;
 
-use crate::error::Result;
-use crate::table::iceberg::{Change, IcebergTable};
+use crate::error::{ErrorKind, Result};
+use crate::table::iceberg::{Change, Head, IcebergTable};
 use crate::write;
+
+/// Each failed try needs another writer's expiry to land within it.
+const MAX_TRIES: usize = 5;
+
+/// Reads the newest version. If another writer's expiry takes a file from under the job, the job
+/// is run again on what that expiry left.
+pub fn on_latest<T>(
+    head: &Head,
+    mut job: impl FnMut(&Arc<IcebergTable>) -> Result<T>,
+) -> Result<T> {
+    let mut table = head.refresh()?;
+    for _ in 1..MAX_TRIES {
+        match job(&table) {
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                if Arc::ptr_eq(&std::mem::replace(&mut table, head.refresh()?), &table) {
+                    return Err(error);
+                }
+            }
+            result => return result,
+        }
+    }
+    job(&table)
+}
 
 /// Stages a snapshot that no drop made. It keeps the deletes that the table remembers.
 fn stage(table: &IcebergTable, mut change: Change) -> Result<Vec<TableUpdate>> {

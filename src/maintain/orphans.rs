@@ -102,8 +102,13 @@ impl Orphans {
             self.unlogged.clear();
             return Ok(());
         }
-        let read = self.needed.add(table, table.metadata().snapshots(), Missing::Fails);
-        read.context("stopped looking for orphans, since a snapshot cannot be read")?;
+        let read = std::mem::take(&mut self.needed).with(
+            table,
+            table.metadata().snapshots(),
+            Missing::Fails,
+        );
+        self.needed =
+            read.context("stopped looking for orphans, since a snapshot cannot be read")?;
         self.needed.files.extend(write::remembered(table, |_| true)?);
         // Names alone are compared, since one file may be recorded under several spellings of
         // its directory: another host name for the same store, or a link.

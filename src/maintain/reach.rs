@@ -28,12 +28,13 @@ pub enum Missing {
 }
 
 impl Reach {
-    pub fn add<'a>(
-        &mut self,
+    /// It takes `self`, since a failure part-way leaves lists marked as read that were not.
+    pub fn with<'a>(
+        mut self,
         table: &IcebergTable,
         snapshots: impl Iterator<Item = &'a SnapshotRef>,
         missing: Missing,
-    ) -> Result<()> {
+    ) -> Result<Self> {
         let (env, metadata) = (table.env(), table.metadata());
         let mut ids = Vec::new();
         for snapshot in snapshots {
@@ -65,7 +66,7 @@ impl Reach {
                 self.files.extend(entries.iter().flatten().map(|entry| entry.location.clone()));
             }
         }
-        Ok(())
+        Ok(self)
     }
 }
 

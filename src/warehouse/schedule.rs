@@ -175,7 +175,16 @@ impl Tender {
         if self.settled == looked_at && now < self.survey_at && !sweeps {
             return Ok(Round::Done);
         }
-        let work = visit.survey(&table, (self.settled != looked_at).then_some(effort))?;
+        let work = match visit.survey(&table, (self.settled != looked_at).then_some(effort)) {
+            // Another writer has expired the version that this mount last saw.
+            Err(error)
+                if error.kind() == ErrorKind::NotFound
+                    && !Arc::ptr_eq(&visit.head.refresh()?, &table) =>
+            {
+                return Ok(Round::Done);
+            }
+            work => work?,
+        };
         let expires = work.expires && now >= self.expiry_at;
         if !work.tasks.is_empty() || expires || sweeps {
             let job = || self.work(visit, effort, expires, sweeps);
@@ -195,7 +204,7 @@ impl Tender {
         if !Policy::is_enabled(table.metadata().properties()) {
             return Ok(());
         }
-        let mut result = visit.compact(&table, effort);
+        let mut result = visit.compact(effort);
         if expires {
             self.expiry_at = Instant::now() + EXPIRY_INTERVAL;
             result = result.and(visit.expire());
@@ -233,14 +242,15 @@ impl Visit<'_> {
         Ok(work)
     }
 
-    fn compact(&self, table: &IcebergTable, effort: Effort) -> Result<()> {
+    fn compact(&self, effort: Effort) -> Result<()> {
         let mut bytes = 0;
         let fits = |task: &Task| {
             let before = bytes;
             bytes += task.bytes();
             before < ROUND_BYTES
         };
-        let tasks = maintain::tasks(table, effort, &[])?.into_iter().take_while(fits).collect();
+        let tasks = maintain::on_latest(self.head, |table| maintain::tasks(table, effort, &[]))?;
+        let tasks = tasks.into_iter().take_while(fits).collect();
         let proceed = || {
             if self.open.is_committing() {
                 std::thread::sleep(COURTESY);
