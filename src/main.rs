@@ -15,6 +15,8 @@ mod memory;
 mod metrics;
 mod render;
 mod scan;
+#[cfg(test)]
+mod simulation;
 mod store;
 mod stored;
 mod table;

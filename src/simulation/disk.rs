@@ -1,0 +1,140 @@
+//! A store in memory that knows what was synced, and so what a loss of power takes.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use bytes::Bytes;
+
+use crate::clock::Clock;
+use crate::error::{Result, bail, err};
+use crate::store::{Listing, Location, Object, Put};
+
+/// A defect to build in, to show that the simulation notices it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Defect {
+    /// Streamed files, such as data files, are never synced.
+    DataNotSynced,
+    /// The metadata file that makes a commit is never synced.
+    CommitNotSynced,
+    /// A write that must find its name free does not look.
+    NoConflictCheck,
+}
+
+#[derive(Clone)]
+struct File {
+    bytes: Bytes,
+    modified_ms: i64,
+    synced: bool,
+}
+
+#[derive(Default)]
+pub struct Disk {
+    pub clock: Clock,
+    pub defect: Option<Defect>,
+    /// Counts losses of power. A process dies with the one it started in.
+    pub boot: u64,
+    /// Each metadata file that was the highest when it was written: the true order of commits.
+    pub versions: Vec<(Location, Bytes)>,
+    /// Writes that were reported as failed and are still on their way.
+    pub in_flight: Vec<(Location, Bytes, Put)>,
+    files: BTreeMap<Location, File>,
+    /// Deletions, oldest first, that no sync of their directory has followed yet.
+    unsynced_deletes: Vec<(Location, File)>,
+}
+
+impl Disk {
+    pub fn new(clock: Clock, defect: Option<Defect>) -> Self {
+        Self { clock, defect, ..Self::default() }
+    }
+
+    pub fn get(&self, location: &Location) -> Result<(Bytes, Object)> {
+        let file = self.files.get(location).ok_or_else(|| err!(NotFound, "no such file"))?;
+        Ok((file.bytes.clone(), object(location, file)))
+    }
+
+    pub fn walk(&self, directory: &Location) -> Vec<Object> {
+        let beneath =
+            self.files.iter().filter(|(location, _)| location.relative_to(directory).is_some());
+        beneath.map(|(location, file)| object(location, file)).collect()
+    }
+
+    pub fn list(&self, directory: &Location) -> Listing {
+        let (mut directories, mut files) = (BTreeSet::new(), Vec::new());
+        for object in self.walk(directory) {
+            match object.location.relative_to(directory).unwrap().split_once('/') {
+                Some((name, _)) => _ = directories.insert(name.to_owned()),
+                None => files.push(object),
+            }
+        }
+        Listing { directories: directories.into_iter().collect(), files }
+    }
+
+    pub fn put(&mut self, location: &Location, bytes: Bytes, how: Put) -> Result<()> {
+        if how == Put::New
+            && self.files.contains_key(location)
+            && self.defect != Some(Defect::NoConflictCheck)
+        {
+            bail!(AlreadyExists, "the name is taken");
+        }
+        let number = version_number(location);
+        let highest = self.versions.last().and_then(|(last, _)| version_number(last));
+        if number > highest {
+            self.versions.push((location.clone(), bytes.clone()));
+        }
+        let forgotten = number.is_some() && self.defect == Some(Defect::CommitNotSynced);
+        let synced = how != Put::Hint && !forgotten;
+        if synced {
+            self.unsynced_deletes.retain(|(deleted, _)| deleted.parent() != location.parent());
+        }
+        self.files
+            .insert(location.clone(), File { bytes, modified_ms: self.clock.now_ms(), synced });
+        Ok(())
+    }
+
+    pub fn delete(&mut self, location: &Location) {
+        self.unsynced_deletes.extend(self.files.remove_entry(location));
+    }
+
+    pub fn land_one_in_flight(&mut self) {
+        if let Some((location, bytes, how)) = self.in_flight.pop() {
+            // Nobody is listening for the answer any more.
+            let _ = self.put(&location, bytes, how);
+        }
+    }
+
+    /// Unsynced files vanish or come back empty, and the latest deletions are undone.
+    pub fn lose_power(&mut self) {
+        self.boot += 1;
+        self.in_flight.clear();
+        let journalled = self.clock.random() as usize % (self.unsynced_deletes.len() + 1);
+        for (location, file) in self.unsynced_deletes.drain(..).skip(journalled) {
+            self.files.entry(location).or_insert(file);
+        }
+        let clock = &self.clock;
+        self.files.retain(|_, file| {
+            if !file.synced {
+                file.bytes.clear();
+            }
+            file.synced || clock.random().is_multiple_of(2)
+        });
+    }
+}
+
+/// The N of `vN.metadata.json`.
+pub fn version_number(location: &Location) -> Option<u64> {
+    location
+        .name()
+        .strip_suffix(".metadata.json")?
+        .strip_prefix('v')?
+        .split('.')
+        .next()?
+        .parse()
+        .ok()
+}
+
+fn object(location: &Location, file: &File) -> Object {
+    Object {
+        location: location.clone(),
+        size: file.bytes.len() as u64,
+        modified_ms: file.modified_ms,
+    }
+}

@@ -1,0 +1,87 @@
+//! Runs the real writing, reading and maintenance code on a faulty store, against a model.
+//!
+//! Each simulated process has its own memory and cache, and they share one disk. Only one runs
+//! at a time, and turns change at store calls, so a seed fixes the whole run: the order, the
+//! faults, the clock and every file's name. `TARNFS_SEEDS=0..10000` chooses the seeds.
+
+mod audit;
+mod disk;
+mod model;
+mod scenarios;
+mod seeded;
+mod turns;
+mod wire;
+mod world;
+
+use std::ops::Range;
+
+use disk::Defect;
+use wire::Fault;
+
+use crate::env::Env;
+use crate::error::{Context, contain_panic};
+
+const QUICK_SEEDS: Range<u64> = 0..40;
+
+fn seeds() -> Range<u64> {
+    let Ok(text) = std::env::var("TARNFS_SEEDS") else { return QUICK_SEEDS };
+    let (start, end) = text.split_once("..").expect("TARNFS_SEEDS is a range, such as 0..1000");
+    start.parse().unwrap()..end.parse().unwrap()
+}
+
+#[test]
+fn every_seed_keeps_every_promise() {
+    let directory = tempfile::tempdir().unwrap();
+    let simulate = |seed: u64| {
+        let (run, verdict) =
+            contain_panic(|| Ok(seeded::run(seed, None))).context(format_args!("seed {seed}"))?;
+        let calls = run.calls.lock();
+        if verdict.is_err() && seeds().count() == 1 {
+            calls.iter().for_each(|(who, op, location, fault)| {
+                println!("{who} {op:?} {location} {fault:?}")
+            });
+        }
+        verdict.context(format_args!("replay with TARNFS_SEEDS={seed}..{}", seed + 1))?;
+        let acknowledged = run
+            .world
+            .record
+            .lock()
+            .drops
+            .values()
+            .filter(|drop| drop.acknowledged.is_some())
+            .count();
+        let faults = calls.iter().filter(|(.., fault)| *fault != Fault::None).count();
+        Ok([calls.len(), faults, run.world.versions(), acknowledged])
+    };
+    let runs = Env::for_test(directory.path()).parallel(seeds().collect(), simulate).unwrap();
+    let [calls, faults, commits, drops] =
+        [0, 1, 2, 3].map(|at| runs.iter().map(|run| run[at]).sum::<usize>());
+    println!(
+        "{} seeds: {calls} store calls, {faults} faults, {commits} commits, {drops} acknowledged drops",
+        runs.len()
+    );
+    // Refusing every drop would keep every promise too.
+    assert!(drops >= runs.len() * 3);
+}
+
+#[test]
+fn a_seed_replays_call_for_call() {
+    for seed in 0..3 {
+        let calls = || seeded::run(seed, None).0.calls.lock().clone();
+        let (first, second) = (calls(), calls());
+        assert_eq!(first.iter().zip(&second).find(|(first, second)| first != second), None);
+        assert_eq!(first.len(), second.len());
+    }
+}
+
+#[test]
+fn removing_a_sync_or_the_conflict_check_is_noticed() {
+    for defect in [Defect::DataNotSynced, Defect::CommitNotSynced, Defect::NoConflictCheck] {
+        let failure = QUICK_SEEDS
+            .into_iter()
+            .find_map(|seed| Some((seed, seeded::run(seed, Some(defect)).1.err()?)));
+        let (seed, error) = failure.unwrap_or_else(|| panic!("{defect:?} went unnoticed"));
+        println!("{defect:?}, seed {seed}: {error}");
+        seeded::run(seed, None).1.unwrap();
+    }
+}

@@ -1,0 +1,249 @@
+//! One seed's run: writers, a reader, two maintainers and an administrator, under random faults.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use fastrand::Rng;
+use iceberg::spec::FormatVersion;
+use parking_lot::Mutex;
+use uuid::Uuid;
+
+use super::audit::{DROPPED_PART, audit};
+use super::disk::Defect;
+use super::model::{Edit, Row};
+use super::turns::Turns;
+use super::wire::{Fault, Gate, Op};
+use super::world::{Process, Setup, World, read};
+use crate::error::{ErrorKind, Result, bail};
+use crate::maintain::define::{Alteration, alter};
+use crate::maintain::{self, Effort};
+use crate::store::Location;
+use crate::table::{Selection, Table};
+
+/// Few enough that writers keep meeting on the same keys, partitions and ordering values.
+const KEYS: i64 = 10;
+const PARTS: i64 = 2;
+const TIMES: i64 = 4;
+
+#[derive(Clone, Copy, Debug)]
+enum Role {
+    Writer,
+    Reader,
+    Maintainer,
+    Administrator,
+}
+
+/// Each process, and how many things it does.
+const CAST: [(Role, usize); 7] = [
+    (Role::Writer, 5),
+    (Role::Writer, 5),
+    (Role::Writer, 5),
+    (Role::Reader, 4),
+    (Role::Maintainer, 4),
+    (Role::Maintainer, 4),
+    (Role::Administrator, 3),
+];
+
+/// A store call: who made it, on what, and how it went.
+pub type Call = (usize, Op, Location, Fault);
+
+pub struct Run {
+    pub world: Arc<World>,
+    pub calls: Mutex<Vec<Call>>,
+    turns: Turns,
+    random: Mutex<Rng>,
+    /// Of ten thousand calls, how many go wrong.
+    fault_rate: u32,
+    failure: Mutex<Result<()>>,
+}
+
+pub fn run(seed: u64, defect: Option<Defect>) -> (Arc<Run>, Result<()>) {
+    let mut random = Rng::with_seed(seed);
+    let setup = Setup {
+        seed,
+        format_version: if random.bool() { FormatVersion::V2 } else { FormatVersion::V3 },
+        remote: random.u8(..4) == 0,
+        grace: Duration::from_millis(if random.u8(..4) == 0 { 1000 } else { 0 }),
+        defect,
+    };
+    let run = Arc::new(Run {
+        world: World::new(&setup),
+        calls: Mutex::default(),
+        turns: Turns::new(CAST.len(), random.u64(..)),
+        fault_rate: [0, 100, 300, 800][random.usize(..4)],
+        random: Mutex::new(random.fork()),
+        failure: Mutex::new(Ok(())),
+    });
+    std::thread::scope(|scope| {
+        for (index, (role, actions)) in CAST.into_iter().enumerate() {
+            let mut actor =
+                Actor { run: run.clone(), index, random: random.fork(), kept: Vec::new() };
+            let run = &run;
+            scope.spawn(move || run.turns.run(index, || actor.live(role, actions)));
+        }
+    });
+    run.world.disk.lock().lose_power();
+    let failure = run.failure.lock().clone();
+    let verdict = failure.and_then(|()| audit(&run.world));
+    (run, verdict)
+}
+
+impl Run {
+    fn gate(self: &Arc<Self>, index: usize) -> Gate {
+        let run = self.clone();
+        Arc::new(move |op, location| {
+            let roll = |below: u32| run.random.lock().u32(..below);
+            // A rare long stall lets whole commits, compactions and expiries pass this call.
+            match roll(100) {
+                0 => run.turns.give_way(index, roll(300).into()),
+                1..25 => run.turns.give_way(index, 0),
+                _ => {}
+            }
+            run.world.clock.sleep(Duration::from_millis(roll(8).into()));
+            if roll(30) == 0 {
+                run.world.disk.lock().land_one_in_flight();
+            }
+            // Reads far outnumber writes, and their failures are the less interesting.
+            let rate = if op == Op::Write { run.fault_rate } else { run.fault_rate / 4 };
+            let fault = match (roll(10_000) < rate).then(|| roll(16)) {
+                None => Fault::None,
+                Some(0..3) => Fault::Error,
+                Some(3) => Fault::Full,
+                Some(4..8) => Fault::LostReply,
+                Some(8..10) => Fault::Repeated,
+                Some(10..12) => Fault::Late,
+                Some(12..15) => Fault::Kill,
+                Some(_) => Fault::PowerLoss,
+            };
+            run.calls.lock().push((index, op, location.clone(), fault));
+            fault
+        })
+    }
+}
+
+struct Actor {
+    run: Arc<Run>,
+    index: usize,
+    random: Rng,
+    /// Drops that failed, kept for a retry as `rejected/` keeps them.
+    kept: Vec<Uuid>,
+}
+
+impl Actor {
+    fn live(&mut self, role: Role, actions: usize) {
+        let mut process = None;
+        for _ in 0..actions {
+            self.run.turns.give_way(self.index, self.random.u64(..60));
+            let calls = self.run.calls.lock().len();
+            let alive = process.take().filter(|process: &Process| !process.wire.is_dead());
+            let started = alive.map_or_else(|| self.run.world.start(self.run.gate(self.index)), Ok);
+            let result = started.and_then(|started| self.act(role, process.insert(started)));
+            let Err(error) = result else { continue };
+            // A fault excuses a failure, and so does losing every race. Nothing else does.
+            let faulted = self.run.calls.lock()[calls..].iter().any(|(who, .., fault)| {
+                *fault == Fault::PowerLoss || (*who == self.index && *fault != Fault::None)
+            });
+            let raced = matches!(error.kind(), ErrorKind::Conflict | ErrorKind::OutcomeUnknown);
+            if error.kind() == ErrorKind::Corrupt || !(faulted || raced) {
+                *self.run.failure.lock() =
+                    Err(error.context(format_args!("{role:?} {}", self.index)));
+            }
+        }
+    }
+
+    fn act(&mut self, role: Role, process: &Process) -> Result<()> {
+        match role {
+            Role::Writer => self.write(process),
+            Role::Reader => self.read(process),
+            Role::Maintainer => match self.random.u8(..8) {
+                0 => process.compact(Effort::Busy).map(drop),
+                1..4 => process.compact(Effort::Thorough).map(drop),
+                4..7 => process.expire(self.random.usize(1..4)).map(drop),
+                _ => overtaken(process.remove_orphans()),
+            },
+            Role::Administrator => self.administer(process),
+        }
+    }
+
+    fn write(&mut self, process: &Process) -> Result<()> {
+        let mut drops =
+            if self.random.bool() { std::mem::take(&mut self.kept) } else { Vec::new() };
+        for _ in 0..1 + usize::from(self.random.u8(..4) == 0) {
+            let edits: Vec<_> = (0..self.random.usize(1..6)).map(|_| self.edit()).collect();
+            drops.push(self.run.world.prepare(&edits));
+        }
+        let results = process.commit(&drops);
+        self.kept.extend(
+            drops.iter().zip(&results).filter(|(_, result)| result.is_err()).map(|(id, _)| *id),
+        );
+        results.into_iter().collect()
+    }
+
+    fn edit(&mut self) -> Edit {
+        // Ordering values drift upwards, so that most rows win, some tie and some are stale.
+        let ts = self.run.world.versions() as i64 / 3 + self.random.i64(0..TIMES);
+        let id = self.random.i64(0..KEYS);
+        if self.random.u8(..4) == 0 {
+            return Edit::Delete { id, ts };
+        }
+        Edit::Upsert(Row {
+            id,
+            part: self.random.i64(0..PARTS),
+            ts,
+            value: self.random.i64(0..1_000_000),
+        })
+    }
+
+    fn read(&mut self, process: &Process) -> Result<()> {
+        let committed = self.run.world.disk.lock().versions.last().unwrap().0.clone();
+        let table = process.head.refresh()?;
+        if super::disk::version_number(&table.version().location)
+            < super::disk::version_number(&committed)
+        {
+            bail!(Corrupt, "a read that began after {committed} did not see it");
+        }
+        let any = self.random.choice(table.snapshots());
+        let Some(snapshot) = (if self.random.bool() { any } else { table.current() }) else {
+            return Ok(());
+        };
+        match read(&table, &Selection::Snapshot(snapshot.id.clone())) {
+            Ok(rows) => self.run.world.record.lock().reads.push((snapshot.id.clone(), rows)),
+            // Only a snapshot's expiry may take its files from under a reader.
+            Err(error)
+                if error.kind() == ErrorKind::NotFound
+                    && process.head.refresh()?.find(&snapshot.id).is_none() => {}
+            Err(error) => return Err(error),
+        }
+        Ok(())
+    }
+
+    fn administer(&mut self, process: &Process) -> Result<()> {
+        let (head, table) = (&process.head, process.head.refresh()?);
+        let Some(snapshot) = self.random.choice(table.snapshots()) else { return Ok(()) };
+        let column = Alteration::AddColumn {
+            name: format!("c{}", self.random.u32(..)),
+            of: "string".to_owned(),
+        };
+        let partitioning =
+            Alteration::PartitionBy(vec!["part".to_owned(), "bucket(2,id)".to_owned()]);
+        match self.random.u8(..8) {
+            0..3 => overtaken(process.roll_back(&snapshot.id)),
+            3..5 => overtaken(maintain::tag(head, "kept", Some(&snapshot.id), true)),
+            5 => overtaken(maintain::drop_partitions(
+                head,
+                &[format!("part={DROPPED_PART}").parse()?],
+                false,
+            )),
+            6 => alter(head, &column, false),
+            _ => alter(head, &partitioning, false),
+        }
+    }
+}
+
+/// Accepts that the snapshot or partition asked for was gone by then.
+fn overtaken<T>(result: Result<T>) -> Result<()> {
+    match result {
+        Err(error) if error.kind() != ErrorKind::NotFound => Err(error),
+        _ => Ok(()),
+    }
+}

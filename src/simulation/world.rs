@@ -1,0 +1,262 @@
+//! One table on the simulated disk, the processes that use it, and a record of what they were told.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use arrow::array::AsArray;
+use arrow::datatypes::Int64Type;
+use iceberg::spec::FormatVersion;
+use parking_lot::Mutex;
+use tempfile::TempDir;
+use uuid::Uuid;
+
+use super::disk::{Defect, Disk};
+use super::model::{self, Edit, Row};
+use super::wire::{Fault, Gate, Wire};
+use crate::cache::Cache;
+use crate::catalog::{Catalog, Entry, PathCatalog};
+use crate::clock::Clock;
+use crate::env::Env;
+use crate::error::{Result, bail};
+use crate::input::{Input, Mode};
+use crate::maintain::define::{Definition, parse_columns};
+use crate::maintain::{self, Compacted, Effort, Expired, Overrides, Pace};
+use crate::memory::Memory;
+use crate::metrics::Metrics;
+use crate::store::{Location, Store};
+use crate::table::iceberg::{Head, IcebergTable};
+use crate::table::{Selection, Source, Table};
+use crate::{scan, stored, write};
+
+/// The first moment of 2100. Libraries that read the system's clock stay behind it.
+const START_MS: i64 = 4_102_444_800_000;
+
+pub struct Setup {
+    pub seed: u64,
+    pub format_version: FormatVersion,
+    /// Whether files are read through the cache, as from an object store.
+    pub remote: bool,
+    pub grace: Duration,
+    pub defect: Option<Defect>,
+}
+
+impl Default for Setup {
+    fn default() -> Self {
+        Self {
+            seed: 0,
+            format_version: FormatVersion::V2,
+            remote: false,
+            grace: Duration::ZERO,
+            defect: None,
+        }
+    }
+}
+
+pub struct World {
+    pub disk: Arc<Mutex<Disk>>,
+    pub clock: Clock,
+    pub warehouse: Location,
+    pub grace: Duration,
+    pub record: Mutex<Record>,
+    /// Holds drops and caches.
+    scratch: TempDir,
+}
+
+#[derive(Default)]
+pub struct Record {
+    pub drops: HashMap<Uuid, Dropped>,
+    /// Each snapshot that a reader read whole, with its rows.
+    pub reads: Vec<(String, Vec<Row>)>,
+    /// The snapshots that someone asked to roll back to.
+    pub rollbacks: Vec<String>,
+}
+
+pub struct Dropped {
+    pub edits: Vec<Edit>,
+    /// How many versions the table had when each attempt began.
+    pub attempts: Vec<usize>,
+    pub acknowledged: Option<Acknowledged>,
+}
+
+pub struct Acknowledged {
+    pub snapshot: Option<String>,
+    pub versions: usize,
+}
+
+/// A mount or a command, with memory and a cache of its own.
+pub struct Process {
+    pub world: Arc<World>,
+    pub wire: Wire,
+    pub head: Arc<Head>,
+}
+
+pub fn no_faults() -> Gate {
+    Arc::new(|_, _| Fault::None)
+}
+
+impl World {
+    pub fn new(setup: &Setup) -> Arc<Self> {
+        let clock = Clock::seeded(setup.seed, START_MS);
+        let scratch = tempfile::tempdir().unwrap();
+        let warehouse =
+            if setup.remote { "s3://simulated/warehouse" } else { "/simulated/warehouse" };
+        let world = Arc::new(Self {
+            disk: Arc::new(Mutex::new(Disk::new(clock.clone(), None))),
+            clock,
+            warehouse: Location::parse(warehouse).unwrap(),
+            grace: setup.grace,
+            record: Mutex::default(),
+            scratch,
+        });
+        let properties = [
+            ("tarnfs.grace", format!("{}ms", setup.grace.as_millis())),
+            // Harsher than any real table: whatever is not needed this instant may go.
+            ("tarnfs.orphan-age", "0s".to_owned()),
+            ("tarnfs.compaction.min-files", "3".to_owned()),
+            ("write.metadata.previous-versions-max", "2".to_owned()),
+            ("commit.manifest.min-count-to-merge", "4".to_owned()),
+        ];
+        let definition = Definition {
+            key: vec!["id".to_owned()],
+            ordering: Some("ts".to_owned()),
+            partition_by: vec!["part".to_owned()],
+            format_version: Some(setup.format_version),
+            properties: properties.map(|(key, value)| (key.to_owned(), value)).into(),
+            ..Definition::new(parse_columns("id long, part long, ts long, value long").unwrap())
+        };
+        let env = world.env(&Wire::new(world.disk.clone(), no_faults()));
+        let catalog = PathCatalog::new(env, world.warehouse.clone());
+        catalog.create(&["t".to_owned()], definition.check("t").unwrap()).unwrap();
+        world.disk.lock().defect = setup.defect;
+        world
+    }
+
+    pub fn env(&self, wire: &Wire) -> Arc<Env> {
+        let metrics = Arc::<Metrics>::default();
+        let cache = self.scratch.path().join(self.clock.uuid().to_string());
+        Arc::new(Env {
+            store: Store::with_backend(metrics.clone(), &self.warehouse, Arc::new(wire.clone())),
+            cache: Cache::open(&cache, 1 << 30, metrics.clone()).unwrap(),
+            memory: Memory::new(1 << 30),
+            clock: self.clock.clone(),
+            metrics,
+            allowed_paths: Vec::new(),
+            threads: 1,
+        })
+    }
+
+    pub fn start(self: &Arc<Self>, gate: Gate) -> Result<Process> {
+        let wire = Wire::new(self.disk.clone(), gate);
+        let env = self.env(&wire);
+        let found =
+            PathCatalog::new(env.clone(), self.warehouse.clone()).find(&["t".to_owned()])?;
+        let Some(Entry::Iceberg(pointer)) = found else { bail!(Corrupt, "the table is gone") };
+        Ok(Process {
+            world: self.clone(),
+            wire,
+            head: Head::new(IcebergTable::open(env, pointer)?),
+        })
+    }
+
+    /// A process that meets no faults.
+    pub fn healthy(self: &Arc<Self>) -> Process {
+        self.start(no_faults()).unwrap()
+    }
+
+    /// Writes a drop's file, ready for [`Process::commit`].
+    pub fn prepare(&self, edits: &[Edit]) -> Uuid {
+        let id = self.clock.uuid();
+        std::fs::write(self.scratch.path().join(id.to_string()), model::csv(edits)).unwrap();
+        let dropped = Dropped { edits: edits.to_vec(), attempts: Vec::new(), acknowledged: None };
+        self.record.lock().drops.insert(id, dropped);
+        id
+    }
+
+    pub fn versions(&self) -> usize {
+        self.disk.lock().versions.len()
+    }
+
+    fn request(&self, id: Uuid) -> write::Request {
+        let mut record = self.record.lock();
+        let attempts = &mut record.drops.get_mut(&id).unwrap().attempts;
+        attempts.push(self.versions());
+        let (path, name) = (self.scratch.path().join(id.to_string()), "drop.csv".to_owned());
+        write::Request {
+            sources: vec![Source { id, name: name.clone(), sha256: String::new(), uid: 0 }],
+            mode: Mode::Upsert,
+            inputs: vec![Input { path, name, levels: Vec::new() }],
+            retry: attempts.len() > 1,
+        }
+    }
+}
+
+impl Process {
+    /// Commits prepared drops together, and records which of them were acknowledged.
+    pub fn commit(&self, drops: &[Uuid]) -> Vec<Result<()>> {
+        let requests: Vec<_> = drops.iter().map(|&id| self.world.request(id)).collect();
+        let outcomes = write::commit(&self.head, &requests);
+        let acknowledge = |(id, outcome): (&Uuid, Result<write::Outcome>)| {
+            if self.wire.is_dead() {
+                bail!(Io, "the process died");
+            }
+            let acknowledged =
+                Acknowledged { snapshot: outcome?.snapshot, versions: self.world.versions() };
+            self.world.record.lock().drops.get_mut(id).unwrap().acknowledged = Some(acknowledged);
+            Ok(())
+        };
+        drops.iter().zip(outcomes).map(acknowledge).collect()
+    }
+
+    pub fn put(&self, edits: &[Edit]) -> Result<()> {
+        self.commit(&[self.world.prepare(edits)]).remove(0)
+    }
+
+    pub fn compact(&self, effort: Effort) -> Result<Compacted> {
+        let tasks = maintain::on_latest(&self.head, |table| maintain::tasks(table, effort, &[]))?;
+        let mut done = Compacted::default();
+        maintain::compact(&self.head, tasks, &Pace::FULL, &mut done).map(|()| done)
+    }
+
+    pub fn expire(&self, retain_last: usize) -> Result<Expired> {
+        let overrides =
+            Overrides { older_than: Some(Duration::ZERO), retain_last: Some(retain_last) };
+        maintain::expire(&self.head, overrides, false, &|_| Ok(()))
+    }
+
+    pub fn remove_orphans(&self) -> Result<Vec<Location>> {
+        self.world.clock.sleep(Duration::from_millis(1));
+        maintain::remove_orphans(&self.head, None, false, &|_| Ok(()))
+    }
+
+    pub fn roll_back(&self, snapshot: &str) -> Result<()> {
+        self.world.record.lock().rollbacks.push(snapshot.to_owned());
+        maintain::rollback(&self.head, snapshot, false).map(drop)
+    }
+
+    /// The current snapshot's id.
+    pub fn current(&self) -> String {
+        self.head.refresh().unwrap().current().unwrap().id.clone()
+    }
+
+    pub fn rows(&self) -> Vec<Row> {
+        read(&self.head.refresh().unwrap(), &Selection::Current).unwrap()
+    }
+}
+
+/// The rows of a snapshot, sorted, with any key that is there twice left twice.
+pub fn read(table: &IcebergTable, selection: &Selection) -> Result<Vec<Row>> {
+    let contents = table.contents(selection)?;
+    let schema = stored::project(&contents.schema, &[1, 2, 3, 4])?;
+    let mut rows = Vec::new();
+    for batch in scan::all_rows(table.env(), contents.slices.clone(), &schema) {
+        let batch = batch?;
+        rows.extend((0..batch.num_rows()).map(|row| {
+            let [id, part, ts, value] =
+                [0, 1, 2, 3].map(|at| batch.column(at).as_primitive::<Int64Type>().value(row));
+            Row { id, part, ts, value }
+        }));
+    }
+    rows.sort();
+    Ok(rows)
+}
