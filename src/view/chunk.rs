@@ -60,6 +60,11 @@ pub struct Chunk {
 }
 
 impl Chunk {
+    /// Its row group and column.
+    pub fn place(&self) -> (usize, usize) {
+        (self.group.index, self.column)
+    }
+
     pub fn metadata<'a>(&self, base: &'a StoredFile) -> &'a ColumnChunkMetaData {
         base.metadata().row_group(self.group.index).column(self.column)
     }

@@ -28,6 +28,7 @@ mod slot;
 mod survey;
 #[cfg(test)]
 mod tests;
+mod workers;
 
 use std::sync::Arc;
 

@@ -7,21 +7,19 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
-use std::sync::{Arc, LazyLock};
 
-use parking_lot::Mutex;
-
+use super::chunk::Chunk;
 use super::layout::{Content, Layout, Part};
 use super::slot::KERNEL_REACH;
 use super::survey::PIECE_BYTES;
-use crate::error::contain_panic;
+use super::workers::FETCH_WORKERS;
 
-/// How far ahead of a reader pieces are merged. They wait in memory.
-const MERGE_AHEAD: u64 = 8 * PIECE_BYTES;
-/// How far ahead of a copy chunks are fetched, and the most that a query fetches at once. They
-/// wait in the cache.
-const FETCH_AHEAD: u64 = 64 << 20;
+/// The most that is fetched ahead at once. It waits in the cache, but passes through memory.
+const MAX_FETCH_AHEAD: u64 = 64 << 20;
+/// Merged pieces wait in memory, so merging keeps to this fraction of that.
+const MERGE_SHARE: u64 = 16;
+/// A reader this far into a chunk is neither the kernel nor looking for the footer.
+const COMMITTED: u64 = 4 * KERNEL_REACH;
 /// How many row groups ahead of a query chunks are fetched, at first and at most. A query that
 /// skips row groups wastes little, and a scan soon has many requests in flight.
 const GROUPS_AHEAD: Range<usize> = 4..32;
@@ -37,6 +35,7 @@ pub struct Plan {
 
 #[derive(Default)]
 pub struct ReadAhead {
+    fetch_ahead: u64,
     served: u64,
     has_read_the_start: bool,
     /// How far into the view a copy's work has been started.
@@ -52,13 +51,19 @@ struct Column {
     /// The row group of the chunk last read, and how much of that chunk.
     group: usize,
     served: u64,
-    /// The first row group in which most of the column was read.
+    /// Since which row group the reader has had a lasting need of the column.
     wanted_since: Option<usize>,
     fetched_to_group: usize,
     merged_to: u64,
 }
 
 impl ReadAhead {
+    /// With every fetching worker busy, a quarter of the memory limit is in flight.
+    pub fn new(memory_limit: usize) -> Self {
+        let fetch_ahead = MAX_FETCH_AHEAD.min((memory_limit / 4 / FETCH_WORKERS) as u64);
+        Self { fetch_ahead, ..Self::default() }
+    }
+
     pub fn plan(&mut self, layout: &Layout, read: &Range<u64>) -> Plan {
         self.served += read.end - read.start;
         self.has_read_the_start |= read.start == 0;
@@ -84,15 +89,16 @@ impl ReadAhead {
 
     fn plan_copy(&mut self, layout: &Layout, at: u64, plan: &mut Plan) {
         // Topping up by halves keeps requests large.
-        if self.fetched_to < at + FETCH_AHEAD / 2 {
-            let range = self.fetched_to.max(at)..at + FETCH_AHEAD;
+        if self.fetched_to < at + self.fetch_ahead / 2 {
+            let range = self.fetched_to.max(at)..at + self.fetch_ahead;
             self.fetched_to = range.end;
             let chunks =
                 layout.parts_in(&range).iter().filter_map(|part| part.content.base_chunk());
-            plan.fetch.extend(chunks.map(|chunk| (chunk.group.index, chunk.column)));
+            plan.fetch.extend(chunks.map(Chunk::place));
         }
         let is_filtered = |part: &Part| matches!(part.content, Content::Filtered(_));
-        let jobs = steps(&mut self.merged_to, at, layout.size);
+        let jobs =
+            steps(&mut self.merged_to, at..layout.size.min(at + self.fetch_ahead / MERGE_SHARE));
         plan.merge.extend(jobs.filter(|job| layout.parts_in(job).iter().any(is_filtered)));
     }
 
@@ -100,15 +106,19 @@ impl ReadAhead {
         let Some(chunk) = part.content.base_chunk() else { return };
         let (group, len) = (chunk.group.index, part.range.end - part.range.start);
         let column = self.columns.entry(chunk.column).or_default();
-        if column.group != group {
-            (column.group, column.served, column.merged_to) = (group, 0, 0);
-        }
-        column.served += read.end.min(part.range.end) - read.start.max(part.range.start);
-        if column.served > len / 2 {
-            column.wanted_since = Some(column.wanted_since.map_or(group, |since| since.min(group)));
+        column.note_read(
+            group,
+            read.end.min(part.range.end) - read.start.max(part.range.start),
+            len,
+        );
+        if column.served > COMMITTED && column.fetched_to_group <= group {
+            column.fetched_to_group = group + 1;
+            plan.fetch.push(chunk.place());
         }
         if matches!(part.content, Content::Filtered(_)) && column.served > KERNEL_REACH {
-            plan.merge.extend(steps(&mut column.merged_to, read.end, part.range.end));
+            let end = part.range.end.min(read.end + self.fetch_ahead / MERGE_SHARE);
+            let jobs = steps(&mut column.merged_to, read.end..end);
+            plan.merge.extend(jobs.map(|job| job.start..job.end.min(part.range.end)));
         }
         if column.is_wanted_in(group) && column.fetched_to_group <= group + self.groups_ahead / 2 {
             self.fetch_wanted_columns(layout, part, group, plan);
@@ -127,7 +137,7 @@ impl ReadAhead {
         let mut bytes = 0;
         for part in layout.parts_in(&(from.range.start..layout.size)) {
             let Some(chunk) = part.content.base_chunk() else { continue };
-            if chunk.group.index > group + self.groups_ahead || bytes > FETCH_AHEAD {
+            if chunk.group.index > group + self.groups_ahead || bytes > self.fetch_ahead {
                 break;
             }
             if let Some(column) = self.columns.get_mut(&chunk.column)
@@ -136,73 +146,45 @@ impl ReadAhead {
             {
                 column.fetched_to_group = chunk.group.index + 1;
                 bytes += part.range.end - part.range.start;
-                plan.fetch.push((chunk.group.index, chunk.column));
+                plan.fetch.push(chunk.place());
             }
         }
     }
 }
 
 impl Column {
+    /// A column is wanted once most of a chunk is read. So is one that the kernel spills into
+    /// row group after row group, since the reader waits for those bytes too.
+    fn note_read(&mut self, group: usize, bytes: u64, chunk_len: u64) {
+        if self.group != group {
+            if self.group < group && self.served > 0 {
+                self.want_since(self.group);
+            }
+            (self.group, self.served, self.merged_to) = (group, 0, 0);
+        }
+        self.served += bytes;
+        if self.served > chunk_len / 2 {
+            self.want_since(group);
+        }
+    }
+
+    fn want_since(&mut self, group: usize) {
+        self.wanted_since = Some(self.wanted_since.map_or(group, |since| since.min(group)));
+    }
+
     fn is_wanted_in(&self, group: usize) -> bool {
         self.wanted_since.is_some_and(|since| since < group)
     }
 }
 
-/// Moves a mark on towards `end`, to stay ahead of a reader at `at`, and gives the steps taken.
-fn steps(mark: &mut u64, at: u64, end: u64) -> impl Iterator<Item = Range<u64>> {
-    *mark = at.max(*mark);
+/// Moves a mark through a window that slides, a piece's length at a time, and gives the steps.
+fn steps(mark: &mut u64, window: Range<u64>) -> impl Iterator<Item = Range<u64>> {
+    *mark = window.start.max(*mark);
     std::iter::from_fn(move || {
-        let step = *mark..end.min(*mark + PIECE_BYTES);
-        (!step.is_empty() && step.end <= at + MERGE_AHEAD).then(|| {
-            *mark = step.end;
-            step
+        let start = *mark;
+        (start < window.end).then(|| {
+            *mark += PIECE_BYTES;
+            start..*mark
         })
     })
-}
-
-type Job = Box<dyn FnOnce() + Send>;
-
-/// Threads for work that nobody waits for. A read never depends on them: it does itself whatever
-/// they have not begun.
-pub struct Workers(SyncSender<Job>);
-
-impl Workers {
-    pub fn merging() -> &'static Self {
-        static WORKERS: LazyLock<Workers> = LazyLock::new(|| {
-            Workers::start(
-                "merge-ahead",
-                std::thread::available_parallelism().map_or(1, usize::from),
-            )
-        });
-        &WORKERS
-    }
-
-    /// Each job is a batch with many requests in flight.
-    pub fn fetching() -> &'static Self {
-        static WORKERS: LazyLock<Workers> = LazyLock::new(|| Workers::start("fetch-ahead", 4));
-        &WORKERS
-    }
-
-    fn start(name: &str, threads: usize) -> Self {
-        let (sender, receiver) = sync_channel(16 * threads);
-        let receiver: Arc<Mutex<Receiver<Job>>> = Arc::new(Mutex::new(receiver));
-        for _ in 0..threads {
-            let receiver = receiver.clone();
-            let work = move || {
-                for job in std::iter::from_fn(|| receiver.lock().recv().ok()) {
-                    let _ = contain_panic(|| {
-                        job();
-                        Ok(())
-                    });
-                }
-            };
-            let _ = std::thread::Builder::new().name(name.to_owned()).spawn(work);
-        }
-        Self(sender)
-    }
-
-    /// Drops the job if too many are waiting.
-    pub fn offer(&self, job: impl FnOnce() + Send + 'static) {
-        let _ = self.0.try_send(Box::new(job));
-    }
 }

@@ -9,15 +9,19 @@ use parking_lot::Mutex;
 
 use super::chunk::Chunk;
 use super::layout::{Content, Layout, Part};
-use super::read_ahead::{Plan, ReadAhead, Workers};
+use super::read_ahead::{Plan, ReadAhead};
 use super::rope::{Reply, Rope};
 use super::survey::{Piece, Survey};
+use super::workers::Workers;
 use super::{Opened, piece, rewrite};
 use crate::error::{Result, bail};
 use crate::stored::StoredFile;
 
 /// A piece is large above this fraction of the memory limit, a quarter of which keeps pieces.
 const LARGE_PIECE_SHARE: usize = 32;
+
+/// A chunk of this size is fetched whole, however little of it is read.
+const SMALL_CHUNK: u64 = 4 << 20;
 
 /// One open file. Work that it started ahead of its reads stops when it is dropped.
 pub struct Reader(Inner);
@@ -33,7 +37,8 @@ impl Reader {
     }
 
     pub(super) fn new(view: Opened, layout: Arc<Layout>) -> Self {
-        let (read_ahead, served, large_piece, last_rewritten) = Default::default();
+        let read_ahead = Mutex::new(ReadAhead::new(view.env.memory.limit()));
+        let (served, large_piece, last_rewritten) = Default::default();
         Self(Inner::Slice(Arc::new(SliceReader {
             view,
             layout,
@@ -78,7 +83,9 @@ impl SliceReader {
         }
         let mut reply = Reply::new((range.end - range.start) as usize);
         let mut at = range.start;
-        for part in self.layout.parts_in(&range) {
+        let parts = self.layout.parts_in(&range);
+        self.fetch_together(parts);
+        for part in parts {
             reply.push_repeated(0, part.range.start.saturating_sub(at) as usize);
             self.read_part(part, within(&range, &part.range), &mut reply)?;
             at = range.end.min(part.range.end);
@@ -90,6 +97,16 @@ impl SliceReader {
             bail!(Corrupt, "{}: is shorter than its footer says", self.view.base.id());
         }
         Ok(bytes)
+    }
+
+    /// One read may cover many small chunks, which would otherwise cost a round trip each.
+    fn fetch_together(&self, parts: &[Part]) {
+        if self.view.base.is_remote() && parts.len() > 1 {
+            let small =
+                parts.iter().filter(|part| part.range.end - part.range.start <= SMALL_CHUNK);
+            let chunks = small.filter_map(|part| part.content.base_chunk());
+            self.view.base.prefetch(&chunks.map(Chunk::place).collect::<Vec<_>>());
+        }
     }
 
     fn read_part(&self, part: &Part, range: Range<u64>, reply: &mut Reply) -> Result<()> {

@@ -61,8 +61,7 @@ impl Survey {
             view.plan.stored_columns().map(move |column| Chunk { group, column })
         });
         let chunks: Vec<_> = chunks.filter(|chunk| Self::is_needed_early(view, chunk)).collect();
-        view.base
-            .prefetch(&chunks.iter().map(|it| (it.group.index, it.column)).collect::<Vec<_>>());
+        view.base.prefetch(&chunks.iter().map(Chunk::place).collect::<Vec<_>>());
         view.env.parallel(chunks, |chunk| Self::of(view, &chunk).map(drop)).map(drop)
     }
 
@@ -79,6 +78,7 @@ impl Survey {
 
     fn new(view: &Opened, chunk: &Chunk) -> Result<Self> {
         let dead = view.slice.dead_rows(&view.env)?;
+        view.base.prefetch(&[chunk.place()]);
         let stored = view.base.chunk_range(chunk.group.index, chunk.column);
         let mut reader = Pages::new(&view.base, chunk, stored.end, WINDOW)?;
         let mut pages = read_headers(&mut reader, stored)?;

@@ -49,7 +49,7 @@ fn kernel_reads(layout: &Layout, column: usize) -> impl Iterator<Item = Range<u6
 }
 
 fn plan_all(layout: &Layout, reads: impl Iterator<Item = Range<u64>>) -> Plan {
-    let (mut read_ahead, mut all) = (ReadAhead::default(), Plan::default());
+    let (mut read_ahead, mut all) = (ReadAhead::new(1 << 30), Plan::default());
     for plan in reads.map(|read| read_ahead.plan(layout, &read)) {
         all.fetch.extend(plan.fetch);
         all.merge.extend(plan.merge);
@@ -111,6 +111,14 @@ fn a_query_fetches_ahead_only_its_own_column_and_each_chunk_once() {
         let mut merged = plan.merge.iter().flat_map(|range| layout.parts_in(range));
         assert!(merged.all(|part| part.content.base_chunk().unwrap().column == column));
     }
+}
+
+#[test]
+fn a_stored_neighbour_that_the_kernel_keeps_spilling_into_is_fetched_ahead_too() {
+    let fixture = Fixture::new();
+    let layout = layout(&three_columns(&fixture, []));
+    let plan = plan_all(&layout, kernel_reads(&layout, 1));
+    assert!((2..GROUPS as usize).all(|group| plan.fetch.contains(&(group, 0))));
 }
 
 #[test]
