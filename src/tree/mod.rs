@@ -114,8 +114,8 @@ impl Tree {
         Node::new(table.as_ref(), ("place", path.clone()), Body::Place(path.into()))
     }
 
-    fn table<'a>(&self, open: &'a Arc<OpenTable>) -> TableTree<'a> {
-        TableTree { open, kind: self.kind }
+    fn table<'a>(&'a self, open: &'a Arc<OpenTable>) -> TableTree<'a> {
+        TableTree { warehouse: &self.warehouse, open, kind: self.kind }
     }
 
     fn control_file(&self, name: &str) -> Option<Node> {

@@ -9,7 +9,7 @@ use crate::error::{ErrorKind, Result};
 use crate::scan::Changes;
 use crate::table::{Format, Selection, Snapshot, snapshot_at};
 use crate::view::ViewKind;
-use crate::warehouse::OpenTable;
+use crate::warehouse::{OpenTable, Warehouse};
 
 const README: &str = "README";
 /// What a table's directory lists, beside the reports.
@@ -26,6 +26,7 @@ const NAMES: [&str; 9] = [
 ];
 
 pub struct TableTree<'a> {
+    pub warehouse: &'a Warehouse,
     pub open: &'a Arc<OpenTable>,
     pub kind: ViewKind,
 }
@@ -144,10 +145,11 @@ impl TableTree<'_> {
                 other => return other.map(|node| Some(node.passing())),
             }
         }
-        // An error, unlike a plain miss, leaves its cause in errors.log.
-        missing
-            .filter(|_| name.contains(|character: char| character.is_ascii_digit()))
-            .map_or(Ok(None), Err)
+        // Shells and readers also ask for names such as `.git` and `_SUCCESS`.
+        if let Some(error) = missing.filter(|_| name.contains(|it: char| it.is_ascii_digit())) {
+            self.warehouse.report(&self.open.name(), &error);
+        }
+        Ok(None)
     }
 
     fn snapshot(
