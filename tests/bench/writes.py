@@ -1,0 +1,120 @@
+"""Loading, upserting and compacting lineitem. A drop is timed until `cp` returns."""
+
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import deltalake
+import pyarrow.parquet as pq
+from harness import lineitem
+from harness.readers import quoted
+
+from bench.rig import Figure, Rig, check_same, medians, run, stored, timed, views
+
+SAME_KEY = "t.l_orderkey = d.l_orderkey AND t.l_linenumber = d.l_linenumber"
+
+
+def attach_ducklake(rig: Rig) -> None:
+    """Makes `lake` a new DuckLake."""
+    catalog, data = quoted(f"ducklake:{rig.new_path('.ducklake')}"), quoted(rig.new_path())
+    rig.sql.execute(f"DETACH DATABASE IF EXISTS lake; ATTACH {catalog} AS lake (DATA_PATH {data})")
+
+
+def load(rig: Rig) -> Iterator[Figure]:
+    described = rig.sql.sql(f"DESCRIBE FROM {quoted(rig.source())}").fetchall()
+    types = ", ".join(f"{quoted(column[0])}: {quoted(column[1])}" for column in described)
+    text = rig.copy_to(f"FROM {quoted(rig.source())}", ".csv")
+    for form, file, reader in [
+        ("Parquet", rig.source(), quoted(rig.source())),
+        ("CSV", text, f"read_csv({quoted(text)}, columns = {{{types}}}, header = true)"),
+    ]:
+        runs: list[tuple[float, ...]] = []
+        for _ in range(rig.runs):
+            rig.create(table := rig.new_path())
+            attach_ducklake(rig)
+            with rig.mount(table) as mount:
+                ours = timed(run, "cp", file, mount / "inbox")
+            runs.append((ours, timed(rig.sql.execute, f"CREATE TABLE lake.t AS FROM {reader}")))
+            check_same(rig.fingerprint(stored(table)), rig.fingerprint("lake.t"))
+        ours, theirs = medians(runs)
+        yield Figure(f"First load from {form}", ours, "DuckLake `CREATE TABLE AS`", theirs, 1.0)
+
+
+def upsert_seconds(rig: Rig, scale: float, batches: list[Path]) -> tuple[float, object]:
+    """The median time of an upsert, and the fingerprint after all of them."""
+    rig.create(table := rig.new_path())
+    with rig.mount(table) as mount:
+        run("cp", rig.source(scale), mount / "inbox")
+        [seconds] = medians([(timed(run, "cp", batch, mount / "inbox"),) for batch in batches])
+    return seconds, rig.fingerprint(stored(table))
+
+
+def upsert(rig: Rig) -> Iterator[Figure]:
+    batches = [rig.changed_rows(10_000) for _ in range(rig.runs)]
+    ours, rows = upsert_seconds(rig, rig.scale, batches)
+    attach_ducklake(rig)
+    rig.sql.execute(f"CREATE TABLE lake.t AS FROM {quoted(rig.source())}")
+    merge = f"""MERGE INTO lake.t t USING {{}} d ON {SAME_KEY}
+        WHEN MATCHED THEN UPDATE WHEN NOT MATCHED THEN INSERT"""
+    [theirs] = medians([(timed(rig.sql.execute, merge.format(quoted(b))),) for b in batches])
+    check_same(rows, rig.fingerprint("lake.t"))
+    work = "Upsert 10,000 random rows"
+    yield Figure(work, ours, "DuckLake `MERGE`", theirs, 0.5 if rig.scale < 10 else 0.15)
+    if rig.scale > 1:
+        small, _ = upsert_seconds(rig, 1, [rig.changed_rows(10_000, 1) for _ in batches])
+        yield Figure(work, ours, "tarnfs at scale 1", small, 2)
+
+
+def upsert_delta(rig: Rig) -> Iterator[Figure]:
+    def merge(batch: Path) -> None:
+        merger = deltalake.DeltaTable(table).merge(
+            pq.read_table(batch), SAME_KEY, source_alias="d", target_alias="t"
+        )
+        merger.when_matched_update_all().when_not_matched_insert_all().execute()
+
+    batches = [rig.changed_rows(10_000) for _ in range(rig.runs)]
+    ours, rows = upsert_seconds(rig, rig.scale, batches)
+    table = rig.new_path()
+    deltalake.write_deltalake(table, rig.sql.sql(f"FROM {quoted(rig.source())}").to_arrow_reader())
+    [theirs] = medians([(timed(merge, batch),) for batch in batches])
+    check_same(rows, rig.fingerprint(f"read_parquet({deltalake.DeltaTable(table).file_uris()})"))
+    yield Figure("Upsert 10,000 random rows", ours, "delta-rs `merge`", theirs, None)
+
+
+def compact(rig: Rig) -> Iterator[Figure]:
+    runs: list[tuple[float, ...]] = []
+    for _ in range(rig.runs):
+        rig.load_updated(table := rig.new_path())
+        output = rig.new_path(".parquet")
+        rewrite = f"COPY (FROM {stored(table)}) TO {quoted(output)} (COMPRESSION zstd)"
+        theirs = timed(rig.sql.execute, rewrite)
+        runs.append((timed(rig.tarnfs, "compact", table), theirs))
+        check_same(rig.fingerprint(stored(table)), rig.fingerprint(quoted(output)))
+        shutil.rmtree(table)
+        output.unlink()
+    ours, theirs = medians(runs)
+    yield Figure("Compaction", ours, "DuckDB `COPY`, zstd", theirs, 0.7)
+
+
+def large_drops(rig: Rig) -> Iterator[Figure]:
+    # Scale 7 is 5.4 GB as CSV. Its keys are scrambled, so that it must be sorted on disk.
+    scrambled = "SELECT * REPLACE (l_orderkey * 7919 % 100000007 AS l_orderkey) FROM"
+    for work, query, suffix, flags in [
+        ("a 5 GB CSV", f"{scrambled} {quoted(rig.source(7))}", ".csv", []),
+        (
+            "a drop across 2,526 partitions",
+            f"FROM {quoted(rig.source(1))}",
+            ".parquet",
+            ["--partition-by", "l_shipdate"],
+        ),
+    ]:
+        rig.create(table := rig.new_path(), *flags)
+        with rig.mount(table) as mount:
+            run("cp", rig.copy_to(query, suffix), mount / "inbox")
+            peak = mount.memory() / 2**20
+            ours = rig.sql.sql(lineitem.fingerprint(views(mount / "current"))).fetchall()
+        check_same(ours, rig.fingerprint(f"({query})"))
+        yield Figure(f"Memory to commit {work}", peak, "`--memory-limit`", 1024, 1.0, "MiB")
+
+
+WORKLOADS = [load, upsert, upsert_delta, compact, large_drops]
