@@ -2,7 +2,8 @@
 
 use parquet::file::metadata::ColumnChunkMetaData;
 
-/// How far past the end of a read the kernel may go: two windows of 128 KiB.
+/// How far past the end of a read the kernel may go: two windows, each of at most the 128 KiB
+/// that the mount takes in one request.
 pub const KERNEL_REACH: u64 = 256 << 10;
 /// The kernel reads whole pages of memory.
 const KERNEL_PAGE: u64 = 4 << 10;

@@ -82,13 +82,16 @@ impl Survey {
         let stored = view.base.chunk_range(chunk.group.index, chunk.column);
         let mut reader = Pages::new(&view.base, chunk, stored.end, WINDOW)?;
         let mut pages = read_headers(&mut reader, stored)?;
+        let slot = Slot::of(chunk.metadata(&view.base));
+        if pages.iter().any(|page| page.header.size as u64 > slot.len) {
+            return Err(piece::overflow());
+        }
         let memory =
             view.env.memory.reserve(pages.iter().map(Page::working_memory).max().unwrap_or(0));
         let live_levels = assign_rows(&mut reader, &mut pages, &chunk.group, &dead)?;
         let renumbering = find_used_entries(&mut reader, &pages, &dead)?;
         drop((reader, memory));
 
-        let slot = Slot::of(chunk.metadata(&view.base));
         let is_padded = !slot.is_too_roomy_for(chunk.group.live_rows);
         let pieces = cut(&pages, slot, is_padded, &dead);
         let mut survey = Self { pages, renumbering, pieces, live_levels };

@@ -54,11 +54,8 @@ impl<'a> Stream<'a> {
         // Some writers leave out the bytes of a last group that hold no value.
         let stored = (count * self.width).min(self.data.len());
         self.data = &self.data[stored..];
-        Ok(match self.width {
-            0 => (Run::Repeated(0), count * GROUP),
-            _ if stored == count * self.width => (run, count * GROUP),
-            _ => (run, stored * 8 / self.width),
-        })
+        let is_whole = stored == count * self.width;
+        Ok((run, if is_whole { count * GROUP } else { stored * 8 / self.width }))
     }
 
     /// Calls `visit` with each run that has a kept value, and the kept ranges within it.
@@ -87,6 +84,7 @@ impl<'a> Stream<'a> {
         self.walk(keep, |run, within| {
             match run {
                 Run::Repeated(value) => visit(value),
+                Run::Packed(_) if self.width == 0 => visit(0),
                 Run::Packed(data) => {
                     for at in within.ranges().flatten() {
                         visit(bits::load(data, at * self.width, self.width) as u32);
@@ -109,9 +107,9 @@ impl<'a> Stream<'a> {
             }
             Ok(())
         })?;
-        writer.fill_group(0, GROUP);
-        // Only filling is lost, and only where the input too had left out its last group's.
-        out.truncate(limit);
+        let filling = writer.fill_group(0, GROUP) * self.width / 8;
+        // The last group's filling is left out where the input too had left its own out.
+        out.truncate(limit.max(out.len() - filling));
         Ok(())
     }
 
@@ -197,7 +195,7 @@ impl RunWriter<'_> {
     #[inline]
     fn copy(&mut self, data: &[u8], first: usize, count: usize) {
         let width = self.width;
-        let Some(numbers) = self.numbers else {
+        let Some(numbers) = self.numbers.filter(|_| width > 0) else {
             return self.bits.copy(data, first * width, count * width);
         };
         let (mut at, end) = (first * width, (first + count) * width);

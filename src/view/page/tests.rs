@@ -60,7 +60,7 @@ fn decode(data: Vec<u8>, width: u8, len: usize) -> Vec<u32> {
 fn a_filtered_stream_holds_the_kept_values_and_never_grows() {
     for seed in 0..6000 {
         let rng = &mut Rng::with_seed(seed);
-        let width = rng.u8(1..=32);
+        let width = rng.u8(0..=32);
         let numbers = (rng.bool() && width <= 10)
             .then(|| (0..1 << width).map(|old| old / 3).collect::<Vec<_>>());
         let (values, data) = random_stream(rng, width, 1 << width);

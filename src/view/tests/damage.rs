@@ -67,8 +67,9 @@ fn encoded(header: &Header) -> Vec<u8> {
 #[test]
 fn a_header_that_lies_is_an_error_naming_the_column() {
     type Lie = fn(&mut Header);
-    let lies: [(Lie, ErrorKind, &str); 5] = [
+    let lies: [(Lie, ErrorKind, &str); 6] = [
         (|header| header.size = i32::MAX as usize, ErrorKind::Limit, "256 MiB"),
+        (|header| header.size = 200 << 20, ErrorKind::Corrupt, "larger than the footer says"),
         (|header| header.size += 1, ErrorKind::Corrupt, "not of the size"),
         (|header| header.size -= 1, ErrorKind::Corrupt, "page"),
         (|header| header.stored_size += 100_000, ErrorKind::Corrupt, "past the end"),

@@ -64,5 +64,9 @@ fn check_parses_back(header: &Header, body: &[u8], shape: Shape, padding: usize)
     let (mut encoded, zeros) = header.encode(padding);
     encoded.resize(encoded.len() + zeros, 0);
     assert_eq!(Header::parse(&encoded), Ok(Some((*header, encoded.len()))));
-    DataPage::new(header, body, shape).and_then(|page| page.rows_started()).unwrap();
+    // Filtering again needs every level and value that the header promises.
+    let page = DataPage::new(header, body, shape).unwrap();
+    let rows = page.rows_started().unwrap() + usize::from(page.continues_a_row().unwrap());
+    let (again, _) = page.filter(&kept_rows(rows, u32::MAX), &Renumbering::default()).unwrap();
+    assert_eq!(again.values, header.values);
 }
