@@ -109,7 +109,21 @@ def test_create_from_never_folds_rows_of_one_key_silently(tarnfs, warehouse, tab
     assert rows(read_with_pyiceberg(warehouse / "copy")) == rows(source)
 
     repeat_a_key(warehouse / "t")
-    assert "more than once" in tarnfs.fails("create", "wh/short", "--from", table.location)
+    assert "a key is repeated in 1" in tarnfs("create", "wh/whole", "--from", table.location)
+    assert rows(read_with_pyiceberg(warehouse / "whole")) == rows(table.records())
+    tarnfs("put", "wh/whole", "-", stdin="id,part,ts\n2,c,5\n1,c,0\n")
+    assert sorted(read_with_duckdb(warehouse / "whole")["part"].to_pylist()) == ["a", "c"]
+
+
+def test_every_public_table_verifies_and_can_be_copied(tarnfs, shared, warehouse, subtests):
+    for source in json.loads((shared / "tables/index.json").read_text())["tables"]:
+        with subtests.test(source["name"]):
+            location, copy = shared / source["path"], warehouse / source["name"]
+            expected = pq.read_table(shared / source["expected"]["path"])
+            assert json.loads(tarnfs("verify", location, "--json"))["rows"] == expected.num_rows
+            tarnfs("create", copy, "--from", location)
+            tarnfs.sh(f"tarnfs cat '{copy}' --format parquet > copy.parquet")
+            assert rows(pq.read_table(tarnfs.directory / "copy.parquet")) == rows(expected)
 
 
 def test_alter_keeps_values_with_their_columns(tarnfs, warehouse):

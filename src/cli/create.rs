@@ -12,9 +12,9 @@ use super::{EnvArgs, TableArgs};
 use crate::env::Env;
 use crate::error::{Context, Result, bail};
 use crate::input::{self, Input};
-use crate::maintain::define::{Definition, copy_rows, parse_columns, parse_property, split_list};
+use crate::maintain::define::{Definition, Source, parse_columns, parse_property, split_list};
 use crate::table::iceberg::{Head, IcebergTable};
-use crate::table::{Contents, Counts, Selection, Table};
+use crate::table::{Contents, Selection, Table};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -75,25 +75,17 @@ pub fn run(args: Args) -> Result<()> {
     let creation = definition.check(path.last().map_or("", String::as_str))?;
     let head = Head::new(IcebergTable::open(env, catalog.create(&path, creation)?)?);
     let location = head.table().root().clone();
-    let counts = copied.map(|(env, contents)| copy(env, &contents, &head)).transpose();
-    let counts = counts.context(format_args!("{location} was created, but has no rows"))?;
-    let (rows, folded) =
-        counts.map_or((0, 0), |counts| (counts.inserted, counts.updated + counts.stale));
-    // Hudi's keys need be unique only within a partition. Asking for a key is asking to fold.
-    if folded > 0 && args.key.is_none() {
-        bail!(
-            Invalid,
-            "{location} was created, but lacks {} whose key is in the source more than once; \
-             remove it, and pass --key with more columns, or --key '' for none",
-            count(folded, "row")
-        );
-    }
+    let copied = copied.map(|(env, contents)| copy(env, contents, &head, args.key.is_some()));
+    let copied =
+        copied.transpose().context(format_args!("{location} was created, but not filled"))?;
 
     let columns = head.table().metadata().current_schema().as_struct().fields().len();
     let mut text = format!("created {location} with {}", count(columns, "column"));
-    text.extend(counts.map(|_| format!(" and {}", count(rows, "row"))));
-    text.extend((folded > 0).then(|| format!("; {folded} more lost to rows of the same key")));
-    let facts = json!({ "location": location, "columns": columns, "rows": rows, "folded": folded });
+    text.extend(copied.as_ref().map(Copied::describe));
+    let Copied { rows, folded, repeated } = copied.unwrap_or_default();
+    let facts = json!({
+        "location": location, "columns": columns, "rows": rows, "folded": folded, "repeated": repeated,
+    });
     args.report.print(&facts, &text)
 }
 
@@ -145,8 +137,39 @@ fn infer(env: &Arc<Env>, path: &Path, args: &Args) -> Result<Schema> {
     input::infer(env, &input, &properties).context(path.display())
 }
 
-fn copy(env: &Arc<Env>, source: &Contents, head: &Head) -> Result<Counts> {
+#[derive(Default)]
+struct Copied {
+    rows: u64,
+    /// Rows that lost to another of the same key.
+    folded: u64,
+    /// Rows that were kept beside another of the same key.
+    repeated: u64,
+}
+
+impl Copied {
+    fn describe(&self) -> String {
+        let rows = count(self.rows, "row");
+        match (self.folded, self.repeated) {
+            (0, 0) => format!(" and {rows}"),
+            (0, repeated) => format!(
+                " and {rows}\nwarning: as in the source, a key is repeated in {repeated} of them; \
+                 an upsert of that key replaces all of its rows"
+            ),
+            (folded, _) => format!(" and {rows}; {folded} more lost to rows of the same key"),
+        }
+    }
+}
+
+/// Giving `--key` asks for one row a key. Otherwise no row may be lost, although Hudi's keys, for
+/// one, need not be unique.
+fn copy(env: &Arc<Env>, contents: Arc<Contents>, head: &Head, may_fold: bool) -> Result<Copied> {
     let bar = report::progress("copying", "{human_pos} rows");
-    let shown = bar.clone();
-    copy_rows(env, source, head, move |rows| shown.inc(rows))
+    let source =
+        Source { env: env.clone(), contents, progress: Arc::new(move |rows| bar.inc(rows)) };
+    let counts = source.upsert(head)?;
+    let repeats = counts.updated + counts.stale;
+    if repeats == 0 || may_fold {
+        return Ok(Copied { rows: counts.inserted, folded: repeats, repeated: 0 });
+    }
+    Ok(Copied { rows: source.replace_as_is(head)?.inserted, folded: 0, repeated: repeats })
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
 
-use iceberg::spec::{DataFileFormat, SchemaRef};
+use iceberg::spec::{DataContentType, DataFileFormat, SchemaRef};
 use serde::Serialize;
 
 use crate::env::Env;
@@ -99,7 +99,8 @@ fn check_stored(env: &Arc<Env>, file: &FileEntry) -> Result<()> {
     }
     // A Parquet file ends in its footer, so reading that shows it whole whatever size is recorded.
     let rows = StoredFile::open(env, location, file.size)?.rows();
-    if rows != file.rows {
+    // Readers do not use a delete file's count, and some engines record a wrong one.
+    if rows != file.rows && file.content == DataContentType::Data {
         bail!(Corrupt, "{location}: has {rows} rows, where the table records {}", file.rows);
     }
     Ok(())

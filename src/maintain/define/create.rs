@@ -1,7 +1,6 @@
 //! Turns the arguments of `create` into a checked table.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 use std::time::Duration;
 
 use iceberg::TableCreation;
@@ -9,14 +8,9 @@ use iceberg::spec::{FormatVersion, NestedField, Schema};
 
 use super::properties::{self, ORDERING};
 use super::{columns, layout};
-use crate::env::Env;
 use crate::error::{Context, Result, bail, err};
 use crate::maintain::policy::{self, DAY};
-use crate::scan;
-use crate::stored::{self, Mapping};
-use crate::table::iceberg::Head;
-use crate::table::{Contents, Counts, Description};
-use crate::write;
+use crate::table::Description;
 
 /// A new table, with its columns named as users typed them.
 pub struct Definition {
@@ -116,21 +110,4 @@ impl Definition {
         all.extend(self.ordering.clone().map(|name| (ORDERING.to_owned(), name)));
         Ok(all)
     }
-}
-
-/// Loads another table's rows into a new one, in one commit. `progress` hears of each batch's rows.
-pub fn copy_rows(
-    env: &Arc<Env>,
-    source: &Contents,
-    head: &Head,
-    progress: impl Fn(u64) + Send + 'static,
-) -> Result<Counts> {
-    let schema = head.table().metadata().current_schema().clone();
-    let batches = scan::all_rows(env, source.slices.clone(), &source.schema).map(move |batch| {
-        let batch = batch?;
-        progress(batch.num_rows() as u64);
-        // A new table numbers its fields afresh, so only their names carry over.
-        stored::conform(&batch, &schema, &Mapping::Name(None), &[])
-    });
-    Ok(write::commit_rows(head, Box::new(batches))?.counts)
 }

@@ -2,6 +2,7 @@
 
 mod alter;
 mod columns;
+mod copy;
 mod create;
 mod layout;
 mod properties;
@@ -10,6 +11,7 @@ mod tests;
 mod types;
 
 pub use alter::{Alteration, alter, sort_by};
-pub use create::{Definition, copy_rows};
+pub use copy::Source;
+pub use create::Definition;
 pub use properties::parse_property;
 pub use types::{parse_columns, split_list};

@@ -1,0 +1,58 @@
+//! Loads another table's rows into a new one.
+
+use std::sync::Arc;
+
+use iceberg::TableUpdate;
+
+use super::columns;
+use super::properties::ORDERING;
+use crate::env::Env;
+use crate::error::Result;
+use crate::stored::{self, Mapping};
+use crate::table::iceberg::{Change, Head};
+use crate::table::{Contents, Counts};
+use crate::{maintain, scan, write};
+
+pub struct Source {
+    pub env: Arc<Env>,
+    pub contents: Arc<Contents>,
+    /// Told the rows of each batch that is read.
+    pub progress: Arc<dyn Fn(u64) + Send + Sync>,
+}
+
+impl Source {
+    /// Upserts every row in one commit, so that rows of one key become one.
+    pub fn upsert(&self, head: &Head) -> Result<Counts> {
+        let schema = head.table().metadata().current_schema().clone();
+        let progress = self.progress.clone();
+        let batches =
+            scan::all_rows(&self.env, self.contents.slices.clone(), &self.contents.schema);
+        let batches = batches.map(move |batch| {
+            let batch = batch?;
+            progress(batch.num_rows() as u64);
+            // A new table numbers its fields afresh, so only their names carry over.
+            stored::conform(&batch, &schema, &Mapping::Name(None), &[])
+        });
+        Ok(write::commit_rows(head, Box::new(batches))?.counts)
+    }
+
+    /// Replaces the table's rows with all of the source's, repeated keys included. Only a table
+    /// with no key takes those, so the key is set aside meanwhile.
+    pub fn replace_as_is(&self, head: &Head) -> Result<Counts> {
+        let keyed = head.table();
+        let schema = keyed.metadata().current_schema();
+        let keyless = columns::assemble(schema.as_struct().fields().to_vec(), Vec::new())?;
+        head.commit(|table| {
+            let removed = table.files(None)?.data.iter().map(|file| file.entry.clone()).collect();
+            let change = Change { removed, schema: Some(keyless.clone()), ..Change::default() };
+            let unordered = TableUpdate::RemoveProperties { removals: vec![ORDERING.to_owned()] };
+            Ok(([maintain::stage(table, change)?, vec![unordered]].concat(), ()))
+        })?;
+        let counts = self.upsert(head)?;
+        let restore = vec![
+            TableUpdate::SetCurrentSchema { schema_id: schema.schema_id() },
+            TableUpdate::SetProperties { updates: keyed.metadata().properties().clone() },
+        ];
+        head.commit(|_| Ok((restore.clone(), counts)))
+    }
+}
