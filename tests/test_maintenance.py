@@ -103,6 +103,14 @@ def test_compact_takes_one_partition_and_clusters_by_a_new_order(tarnfs, warehou
     assert table("compact", "--sort-by", "value desc")["commits"] == 0
 
 
+def test_a_damaged_file_fails_compaction_after_the_other_partitions_are_done(tarnfs, warehouse):
+    table = churned(tarnfs, warehouse / "t")
+    victim = min(file.file.file_path for file in live_files(table))
+    os.truncate(victim, 100)
+    assert victim in table.fails("compact")
+    assert len(live_files(table)) == 4
+
+
 def test_expire_deletes_exactly_what_its_dry_run_listed_and_leaves_no_orphan(tarnfs, warehouse):
     table = churned(tarnfs, warehouse / "t", tarnfs__orphan_age="0s")
     table("tag", "kept", table.history()[0]["id"])

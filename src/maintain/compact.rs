@@ -15,7 +15,7 @@ use serde::Serialize;
 
 use super::select::Task;
 use super::{on_latest, orphans};
-use crate::error::{ErrorKind, Result, err};
+use crate::error::{Error, ErrorKind, Result, err};
 use crate::table::iceberg::{Change, Doomed, Files, Head, IcebergTable, LiveFile, NewFile};
 use crate::write::{self, Rewritten};
 
@@ -66,33 +66,39 @@ struct Carried {
 
 type ByPath<'a> = HashMap<&'a str, &'a Arc<LiveFile>>;
 
-/// Runs tasks in order, adding to `done` as each batch is committed.
+/// Runs tasks in order, adding to `done` as each batch is committed. A damaged file fails the
+/// call, but only after the other tasks have been done.
 pub fn compact(head: &Head, tasks: Vec<Task>, pace: &Pace, done: &mut Compacted) -> Result<()> {
-    let mut tasks = VecDeque::from(tasks);
+    let (mut tasks, mut damage) = (VecDeque::from(tasks), Ok(()));
     while !tasks.is_empty() {
-        let start = on_latest(head, |table| table.files(None).map(|_| table.clone()))?;
+        let (start, files) = on_latest(head, |table| Ok((table.clone(), table.files(None)?)))?;
         let mut outputs = Vec::new();
-        let rewrote = rewrite_batch(head, &start, &mut tasks, pace, &mut outputs, done);
+        let rewrote = rewrite_batch(head, (&start, &files), &mut tasks, pace, &mut outputs, done);
         // Finished work is kept even when the next task failed or was stopped.
-        let committed = commit(head, &start, outputs, done);
-        rewrote.and(committed)?;
+        commit(head, &start, outputs, done)?;
+        match rewrote.as_ref().map_err(Error::kind) {
+            Err(ErrorKind::Corrupt | ErrorKind::NotFound | ErrorKind::Unsupported) => {
+                damage = damage.and(rewrote)
+            }
+            _ => rewrote?,
+        }
     }
-    Ok(())
+    damage
 }
 
 fn rewrite_batch(
     head: &Head,
-    start: &Arc<IcebergTable>,
+    (start, files): (&Arc<IcebergTable>, &Files),
     tasks: &mut VecDeque<Task>,
     pace: &Pace,
     outputs: &mut Vec<Output>,
     done: &mut Compacted,
 ) -> Result<()> {
-    let (files, clock) = (start.files(None)?, &start.env().clock);
-    let (live, began_ms) = (by_path(&files), clock.now_ms());
+    let clock = &start.env().clock;
+    let (live, began_ms) = (by_path(files), clock.now_ms());
     let mut bytes = 0;
     while bytes < BATCH_BYTES
-        && clock.ago_ms(BATCH_TIME) < began_ms
+        && (bytes == 0 || clock.ago_ms(BATCH_TIME) < began_ms)
         && let Some(task) = tasks.pop_front()
     {
         let current = task.files.iter().filter_map(|file| live.get(&*file.entry.path));

@@ -44,11 +44,13 @@ pub fn with_lease<T>(
 
 fn take(env: &Env, lease: &Location) -> Result<bool> {
     match env.store.put_new(lease, stamp(env)) {
-        Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
+        // A catalog's table may be in a store that cannot write conditionally.
+        Err(error) if matches!(error.kind(), ErrorKind::AlreadyExists | ErrorKind::Unsupported) => {
+        }
         taken => return taken.map(|()| true),
     }
     let renewed_ms = match env.store.get(lease) {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(false),
+        Err(error) if error.kind() == ErrorKind::NotFound => 0,
         held => String::from_utf8_lossy(&held?).parse::<i64>().unwrap_or(0),
     };
     // A time in the future comes from a wrong clock, and must not hold the table until then.

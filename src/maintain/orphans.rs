@@ -2,7 +2,8 @@
 //!
 //! Only age tells such a file from one that another engine is about to commit. Our own writers
 //! are safe however long they stall: a sweep commits a mark before it deletes, and work begun
-//! before the mark is done again.
+//! before the mark is done again. A REST catalog cannot make a commit depend on the mark, so there
+//! it protects only work that has not yet sent its commit.
 
 use std::collections::{HashMap, HashSet};
 use std::time::Duration;
@@ -80,9 +81,7 @@ impl Orphans {
             }
             if is_version {
                 versions.push(object);
-            } else if object.modified_ms < cutoff_ms
-                && ENDINGS.iter().any(|end| path.ends_with(end))
-            {
+            } else if object.modified_ms < cutoff_ms && is_leaving(object.location.name()) {
                 files.push(object.location);
             }
         }
@@ -137,6 +136,11 @@ impl Orphans {
         };
         table.env().parallel(self.unlogged.iter().collect(), check).map(drop)
     }
+}
+
+/// Whether a table's writers make files of this name. A probe tests the store's conditional writes.
+fn is_leaving(name: &str) -> bool {
+    name.starts_with(".probe-") || ENDINGS.iter().any(|ending| name.ends_with(ending))
 }
 
 /// The number that starts `v12.metadata.json` and `00012-UUID.metadata.json`.

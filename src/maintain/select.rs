@@ -29,7 +29,10 @@ pub enum Effort {
     /// In the background, while drops keep coming.
     Busy,
     /// In the background, once they have paused.
-    Quiet,
+    Quiet {
+        /// Commits since the last pause, which pay for a file however recently it was rewritten.
+        burst: u64,
+    },
     /// Every dead row, small file and former partitioning.
     Thorough,
     /// Small files alone, however few.
@@ -92,7 +95,7 @@ impl Shape {
 /// The work that is due, the partitions with the most files first.
 pub fn tasks(table: &IcebergTable, effort: Effort, only: &[Filter]) -> Result<Vec<Task>> {
     let policy = Policy::read(table.metadata().properties())?;
-    if matches!(effort, Effort::Busy | Effort::Quiet) && is_plainly_tidy(table, &policy) {
+    if matches!(effort, Effort::Busy | Effort::Quiet { .. }) && is_plainly_tidy(table, &policy) {
         return Ok(Vec::new());
     }
     let files = table.files(None)?;
@@ -166,15 +169,17 @@ impl Rules<'_> {
 
     fn is_due(&self, file: &Shape) -> bool {
         let worn = file.dead >= self.policy.dead_ratio;
-        let paid = |rate: u64| {
+        let paid = |commits: u64, rate: u64| {
             file.dead > 0.0
-                && file.age >= MIN_COMMITS
-                && file.age.saturating_mul(rate) >= self.touched_bytes
+                && commits >= MIN_COMMITS
+                && commits.saturating_mul(rate) >= self.touched_bytes
         };
         let dead_bytes = file.bytes.saturating_sub(file.live_bytes());
         match self.effort {
-            Effort::Busy => (worn && dead_bytes >= MIN_DEAD_BYTES) || paid(BUSY_BYTES_PER_COMMIT),
-            Effort::Quiet => worn || paid(QUIET_BYTES_PER_COMMIT),
+            Effort::Busy => {
+                (worn && dead_bytes >= MIN_DEAD_BYTES) || paid(file.age, BUSY_BYTES_PER_COMMIT)
+            }
+            Effort::Quiet { burst } => worn || paid(file.age.max(burst), QUIET_BYTES_PER_COMMIT),
             Effort::Pieces => false,
             Effort::Thorough | Effort::Cluster { .. } => {
                 file.dead > 0.0 || file.former_partitioning
@@ -185,7 +190,7 @@ impl Rules<'_> {
     fn min_files(&self) -> usize {
         match self.effort {
             Effort::Busy => self.policy.min_files,
-            Effort::Quiet => self.policy.min_files.div_ceil(2).max(2),
+            Effort::Quiet { .. } => self.policy.min_files.div_ceil(2).max(2),
             Effort::Thorough | Effort::Pieces | Effort::Cluster { .. } => 2,
         }
     }
@@ -218,6 +223,7 @@ mod tests {
 
     const KIB: u64 = 1 << 10;
     const MIB: u64 = 1 << 20;
+    const QUIET: Effort = Effort::Quiet { burst: 0 };
 
     fn clean(bytes: u64) -> Shape {
         Shape { bytes, ..Shape::default() }
@@ -239,7 +245,7 @@ mod tests {
 
     #[test]
     fn a_trickle_of_small_files_rewrites_each_byte_a_few_times_and_leaves_few_files() {
-        for effort in [Effort::Busy, Effort::Quiet] {
+        for effort in [Effort::Busy, QUIET] {
             let (mut files, mut rewritten) = (vec![clean(300 * MIB)], 0);
             for _ in 0..10_000 {
                 files.push(clean(4 * KIB));
@@ -258,8 +264,9 @@ mod tests {
     #[test]
     fn a_few_dead_rows_wait_until_commits_have_paid_for_the_rewrite() {
         let touched = |age| [Shape { bytes: 100 * MIB, dead: 0.001, age, ..Shape::default() }];
-        assert!(choose(Effort::Quiet, &touched(399)).is_empty());
-        assert_eq!(choose(Effort::Quiet, &touched(400)), [[0]]);
+        assert!(choose(QUIET, &touched(399)).is_empty());
+        assert_eq!(choose(QUIET, &touched(400)), [[0]]);
+        assert_eq!(choose(Effort::Quiet { burst: 400 }, &touched(1)), [[0]]);
         assert!(choose(Effort::Busy, &touched(400)).is_empty());
         assert_eq!(choose(Effort::Thorough, &touched(1)), [[0]]);
     }
@@ -269,7 +276,7 @@ mod tests {
         let worn = |bytes| [Shape { bytes, dead: 0.25, ..Shape::default() }];
         assert_eq!(choose(Effort::Busy, &worn(600 * MIB)), [[0]]);
         assert!(choose(Effort::Busy, &worn(KIB)).is_empty());
-        assert_eq!(choose(Effort::Quiet, &worn(KIB)), [[0]]);
+        assert_eq!(choose(QUIET, &worn(KIB)), [[0]]);
     }
 
     #[test]

@@ -138,7 +138,7 @@ fn a_compaction_finishes_although_one_of_its_files_lost_every_row() {
 fn of_two_compactions_of_the_same_files_one_gives_up_and_leaves_nothing() {
     on_loaded_tables(|world| {
         let slower =
-            paused_at(world, COMMITTING, |faster| drop(faster.compact(Effort::Thorough).unwrap()));
+            paused_at(world, COMMITTING, |faster| _ = faster.compact(Effort::Thorough).unwrap());
         let done = slower.compact(Effort::Thorough).unwrap();
         assert_eq!((done.commits, done.abandoned), (0, 1));
         assert!(slower.remove_orphans().unwrap().is_empty());

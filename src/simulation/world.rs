@@ -115,7 +115,6 @@ impl World {
             ("tarnfs.orphan-age", "0s".to_owned()),
             ("tarnfs.compaction.min-files", "3".to_owned()),
             ("write.metadata.previous-versions-max", "2".to_owned()),
-            ("commit.manifest.min-count-to-merge", "4".to_owned()),
         ];
         let definition = Definition {
             key: vec!["id".to_owned()],

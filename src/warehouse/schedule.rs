@@ -111,8 +111,10 @@ fn run(warehouse: &Weak<Warehouse>) {
 struct Tender {
     snapshot_id: Option<i64>,
     changed_at: Instant,
-    /// The version that last had no work at an effort.
-    settled: Option<(Location, Effort)>,
+    /// The sequence number at which the table was last tended while quiet.
+    last_quiet: i64,
+    /// The version last tended, and whether the table was quiet then.
+    settled: Option<(Location, bool)>,
     /// When to look at that version again, since time alone makes snapshots expire.
     survey_at: Instant,
     expiry_at: Instant,
@@ -128,6 +130,7 @@ impl Tender {
         Self {
             snapshot_id: table.metadata().current_snapshot_id(),
             changed_at: now,
+            last_quiet: table.metadata().last_sequence_number(),
             settled: None,
             survey_at: now,
             expiry_at: now,
@@ -169,8 +172,11 @@ impl Tender {
             visit.warehouse.schedule.state.lock().backlogs.remove(&visit.open.serial());
             return Ok(Round::Done);
         }
-        let effort = if self.changed_at.elapsed() < QUIET { Effort::Busy } else { Effort::Quiet };
-        let looked_at = Some((table.version().location.clone(), effort));
+        let sequence_number = table.metadata().last_sequence_number();
+        let quiet = self.changed_at.elapsed() >= QUIET;
+        let burst = sequence_number.abs_diff(self.last_quiet);
+        let effort = if quiet { Effort::Quiet { burst } } else { Effort::Busy };
+        let looked_at = Some((table.version().location.clone(), quiet));
         let sweeps = self.changed_since_sweep && now >= self.sweep_at;
         if self.settled == looked_at && now < self.survey_at && !sweeps {
             return Ok(Round::Done);
@@ -187,11 +193,17 @@ impl Tender {
         };
         let expires = work.expires && now >= self.expiry_at;
         if !work.tasks.is_empty() || expires || sweeps {
+            // Taking the lease of a table that has been removed would make its directory again.
+            if !Policy::is_enabled(visit.head.refresh()?.metadata().properties()) {
+                return Ok(Round::Done);
+            }
             let job = || self.work(visit, effort, expires, sweeps);
             if maintain::with_lease(table.env(), table.root(), job)?.is_none() {
-                // The other mount's commits may leave nothing to do.
-                return visit.head.refresh().map(|_| Round::Taken);
+                return Ok(Round::Taken);
             }
+        }
+        if quiet {
+            self.last_quiet = sequence_number;
         }
         self.settled = looked_at;
         self.survey_at = if self.expiry_at > now { self.expiry_at } else { now + QUIET };
@@ -200,10 +212,6 @@ impl Tender {
 
     /// One job's failure, such as a damaged file or a full disk, does not hold up the others.
     fn work(&mut self, visit: &Visit, effort: Effort, expires: bool, sweeps: bool) -> Result<()> {
-        let table = visit.head.refresh()?;
-        if !Policy::is_enabled(table.metadata().properties()) {
-            return Ok(());
-        }
         let mut result = visit.compact(effort);
         if expires {
             self.expiry_at = Instant::now() + EXPIRY_INTERVAL;
@@ -211,7 +219,7 @@ impl Tender {
         }
         if sweeps {
             (self.sweep_at, self.changed_since_sweep) = (Instant::now() + SWEEP_INTERVAL, false);
-            result = result.and(visit.sweep(&table));
+            result = result.and(visit.sweep());
         }
         result
     }
@@ -278,8 +286,8 @@ impl Visit<'_> {
         Ok(())
     }
 
-    fn sweep(&self, table: &IcebergTable) -> Result<()> {
-        if Policy::read(table.metadata().properties())?.may_delete {
+    fn sweep(&self) -> Result<()> {
+        if Policy::read(self.head.table().metadata().properties())?.may_delete {
             let proceed = |_| self.warehouse.schedule.check_running();
             let orphans = maintain::remove_orphans(self.head, None, false, &proceed)?;
             self.count("deleted_files_total", orphans.len() as u64);
