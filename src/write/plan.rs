@@ -138,7 +138,8 @@ impl Plan {
         })
     }
 
-    /// Whether building it again on a later version would give the same.
+    /// Whether building it again on a later version would give the same. Any changed property is a
+    /// changed shape: orphan cleanup sets one before it deletes files such as this plan's.
     pub fn holds_for(&self, table: &IcebergTable, shape: &Shape) -> Result<bool> {
         let settings = |table: &IcebergTable| {
             let metadata = table.metadata();

@@ -1,1 +1,0 @@
-//! Commits, against a simple model.

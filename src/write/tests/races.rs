@@ -1,0 +1,211 @@
+//! Commits that share a snapshot, lose a race, fail, or are tried again.
+
+use std::sync::Arc;
+
+use iceberg::TableUpdate;
+use iceberg::spec::Schema;
+use parking_lot::Mutex;
+use roaring::RoaringTreemap;
+use serde_json::{Value, json};
+
+use super::{Fixture, creation, schema};
+use crate::catalog::{Pointer, Version};
+use crate::error::{Error, ErrorKind, Result};
+use crate::input::Mode;
+use crate::store::Location;
+use crate::table::Table;
+use crate::table::iceberg::{Head, IcebergTable};
+use crate::write::{Request, commit, rewrite, stored_rows};
+
+type Hook = Box<dyn FnMut() -> Result<()> + Send>;
+
+/// Runs a hook before each swap, and fails the swap if the hook does.
+struct Hooked(Arc<dyn Pointer>, Mutex<Hook>);
+
+impl Pointer for Hooked {
+    fn root(&self, version: &Version) -> Result<Location> {
+        self.0.root(version)
+    }
+
+    fn load(&self, known: Option<&Version>) -> Result<Version> {
+        self.0.load(known)
+    }
+
+    fn swap(&self, base: &Version, updates: Vec<TableUpdate>) -> Result<Version> {
+        (self.1.lock())()?;
+        self.0.swap(base, updates)
+    }
+
+    fn read_only(&self, version: &Version) -> Option<String> {
+        self.0.read_only(version)
+    }
+}
+
+fn hooked(fixture: &Fixture, hook: impl FnMut() -> Result<()> + Send + 'static) -> Arc<Head> {
+    let (env, pointer) = fixture.pointer(1 << 30, 2);
+    let pointer = Hooked(pointer, Mutex::new(Box::new(hook)));
+    Head::new(IcebergTable::open(env, Arc::new(pointer)).unwrap())
+}
+
+/// A writer whose first commit loses its race to another's drop.
+fn beaten_by(fixture: &Fixture, request: Request) -> Arc<Head> {
+    let (rival, mut request) = (fixture.head.clone(), Some(request));
+    hooked(fixture, move || {
+        commit(&rival, request.take().as_slice())
+            .into_iter()
+            .try_for_each(|outcome| outcome.map(drop))
+    })
+}
+
+fn ordered_table() -> Fixture {
+    Fixture::new(creation(schema(), &[("tarnfs.ordering", "ts")]))
+}
+
+fn row(a: i64, ts: i64) -> Value {
+    json!({"a": a, "b": "", "ts": ts, "y": 0})
+}
+
+fn delete(a: i64) -> Value {
+    json!({"a": a, "b": "", "_op": "delete"})
+}
+
+fn keys_and_times(fixture: &Fixture) -> Vec<(i64, i64)> {
+    fixture
+        .rows()
+        .iter()
+        .map(|row| (row["a"].as_i64().unwrap(), row["ts"].as_i64().unwrap()))
+        .collect()
+}
+
+#[test]
+fn d14_drops_share_a_snapshot_and_a_bad_one_fails_alone() {
+    let fixture = ordered_table();
+    fixture.upsert(&[row(1, 0)]).unwrap();
+    let drops = [
+        json!({"a": 1, "b": "", "ts": 1, "x": "first"}),
+        json!({"a": 1, "b": "", "ts": "soon"}),
+        json!({"a": 1, "b": "", "ts": 1, "p": 2}),
+    ];
+    let requests = drops.map(|row| fixture.request(Mode::Upsert, [&[row][..]]));
+    let outcomes = commit(&fixture.head, &requests);
+    assert_eq!(outcomes[1].as_ref().unwrap_err().kind(), ErrorKind::Invalid);
+    assert_eq!(outcomes[0].as_ref().unwrap().snapshot, outcomes[2].as_ref().unwrap().snapshot);
+    assert_eq!(fixture.rows(), [json!({"a": 1, "b": "", "ts": 1, "p": 2, "x": "first", "y": 0})]);
+    assert_eq!(fixture.head.table().current().unwrap().sources.len(), 2);
+}
+
+#[test]
+fn a_refused_drop_adds_no_column() {
+    let fixture = Fixture::new(creation(schema(), &[("tarnfs.schema.auto-add", "true")]));
+    let drops = [
+        json!({"a": "x", "b": "", "y": 0, "bad": "v"}),
+        json!({"a": 1, "b": "", "y": 0, "good": "v"}),
+    ];
+    let outcomes =
+        commit(&fixture.head, &drops.map(|row| fixture.request(Mode::Upsert, [&[row][..]])));
+    assert!(outcomes[0].is_err() && outcomes[1].is_ok());
+    assert_eq!(
+        fixture.rows(),
+        [json!({"a": 1, "b": "", "ts": null, "p": null, "x": null, "y": 0, "good": "v"})]
+    );
+}
+
+#[test]
+fn a_new_row_without_a_required_column_is_named_and_leaves_no_file() {
+    let mut fixture = ordered_table();
+    fixture.reopen(8 << 10, 1);
+    let mut rows: Vec<_> = (0..40).map(|a| row(a, 0)).collect();
+    rows.push(json!({"a": 99, "b": "", "ts": 0}));
+    let error = commit(&fixture.head, &[fixture.request(Mode::Upsert, rows.chunks(6))])
+        .remove(0)
+        .unwrap_err();
+    assert_eq!(
+        error.to_string(),
+        "rows.jsonl: line 5: the row is new, and lacks the required column y"
+    );
+    assert_eq!(fixture.unnamed_files(), 0);
+}
+
+#[test]
+fn a_lost_race_reuses_its_files_only_if_the_winner_changed_none_of_its_keys() {
+    // Ours updates key 1, is stale for key 2, deletes the absent key 7 and inserts key 8.
+    let ours = [row(1, 6), row(2, 4), delete(7), row(8, 1)];
+    for (theirs, reused, expected) in [
+        (row(3, 9), true, vec![(1, 6), (2, 5), (3, 9), (4, 5), (8, 1)]),
+        (row(1, 9), false, vec![(1, 9), (2, 5), (3, 5), (4, 5), (8, 1)]),
+        (delete(2), false, vec![(1, 6), (2, 4), (3, 5), (4, 5), (8, 1)]),
+        (row(7, 9), false, vec![(1, 6), (2, 5), (3, 5), (4, 5), (8, 1)]),
+        (row(8, 0), false, vec![(1, 6), (2, 5), (3, 5), (4, 5), (8, 1)]),
+    ] {
+        let fixture = ordered_table();
+        fixture.upsert(&[1, 2, 3, 4].map(|a| row(a, 5))).unwrap();
+        let head = beaten_by(&fixture, fixture.request(Mode::Upsert, [&[theirs][..]]));
+        commit(&head, &[fixture.request(Mode::Upsert, [&ours[..]])]).remove(0).unwrap();
+        assert_eq!(keys_and_times(&fixture), expected);
+        let text = head.table().env().metrics.render();
+        assert_eq!(text.contains("reused=\"true\""), reused, "{expected:?}");
+        assert_eq!(fixture.unnamed_files(), 0);
+    }
+}
+
+#[test]
+fn files_are_removed_after_a_failure_but_not_when_the_outcome_is_unknown() {
+    for (kind, left) in [(ErrorKind::Denied, 0), (ErrorKind::OutcomeUnknown, 2)] {
+        let fixture = ordered_table();
+        let head = hooked(&fixture, move || Err(Error::new(kind, "no")));
+        let rows = [row(1, 0), json!({"a": 2, "b": "", "ts": 3, "_op": "delete"})];
+        let outcome = commit(&head, &[fixture.request(Mode::Upsert, [&rows[..]])]).remove(0);
+        assert_eq!((outcome.unwrap_err().kind(), fixture.unnamed_files()), (kind, left));
+    }
+}
+
+#[test]
+fn a_drop_that_is_tried_again_is_applied_once() {
+    let keyless = Schema::builder().with_fields(schema().as_struct().fields().to_vec());
+    let fixture = Fixture::new(creation(keyless.build().unwrap(), &[]));
+    let mut request = fixture.request(Mode::Upsert, [&[row(1, 0), row(1, 0)][..]]);
+    // It comes twice at once, while an earlier try of it wins the race.
+    let head = beaten_by(&fixture, request.clone());
+    let mut outcomes = commit(&head, &[request.clone(), request.clone()]);
+    request.retry = true;
+    outcomes.extend(commit(&head, &[request]));
+    let snapshot = fixture.head.table().current().unwrap().id.clone();
+    for outcome in outcomes.into_iter().map(Result::unwrap) {
+        assert_eq!((outcome.snapshot.as_ref(), outcome.counts.inserted), (Some(&snapshot), 2));
+    }
+    assert_eq!((fixture.rows().len(), fixture.unnamed_files()), (2, 0));
+}
+
+#[test]
+fn a_rewrite_tells_where_its_rows_landed() {
+    let fixture = Fixture::new(creation(schema(), &[("write.target-file-size-bytes", "300")]));
+    for remainder in 0..2 {
+        fixture.upsert(&(0..60).map(|a| row(2 * a + remainder, 0)).collect::<Vec<_>>()).unwrap();
+    }
+    fixture.upsert(&[delete(0), delete(51)]).unwrap();
+    let table = fixture.head.table();
+    let inputs = table.files(None).unwrap().data.clone();
+    let rewritten = rewrite(&table, &inputs, &|| Ok(())).unwrap();
+    let second_rows = vec![RoaringTreemap::from_iter([1]); inputs.len()];
+    let mut expected = Vec::new();
+    for (file, rows) in inputs.iter().zip(&second_rows) {
+        let rows = rows & stored_rows::live_positions(table.env(), file).unwrap();
+        let batches =
+            stored_rows::read(table.env(), file, table.metadata().current_schema(), rows).unwrap();
+        expected.extend(
+            batches.map(|batch| super::json_row(&batch.unwrap(), 0)["a"].as_i64().unwrap()),
+        );
+    }
+    expected.sort_unstable();
+    // The new files hold the live keys in order.
+    let mut keys = (1..120).filter(|key| *key != 51);
+    let mut found = Vec::new();
+    for (new, landed) in rewritten.files.iter().zip(rewritten.landed(&second_rows).unwrap()) {
+        let own = (0..new.file.record_count()).zip(keys.by_ref());
+        found.extend(own.filter(|(position, _)| landed.contains(*position)).map(|(_, key)| key));
+    }
+    assert!(rewritten.files.len() > 1 && expected.len() > 2);
+    assert_eq!(found, expected);
+    rewritten.discard();
+    assert_eq!(fixture.unnamed_files(), 0);
+}
