@@ -1,8 +1,8 @@
 //! A drop's rows in order of key, ready to be read for each plan.
 //!
 //! After the table's columns, each row carries what the fold must know of it: see [`Marks`].
-//! A drop that outgrows memory while still in order is not sorted or spilled at all: it streams
-//! from its files. Should a later row be out of order, that plan is given up and the drop sorted.
+//! A large drop that begins in order is not sorted or spilled at all: it streams from its
+//! files. Should a later row be out of order, that plan is given up and the drop sorted.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -252,7 +252,7 @@ impl ReadDrop {
         while let Some(batch) = batches.next().transpose()? {
             is_empty &= batch.num_rows() == 0;
             sorter.push(batch)?;
-            if may_stream && sorter.is_full() && sorter.holds_all_in_order() {
+            if may_stream && sorter.looks_sorted() {
                 let begun: Batches =
                     Box::new(sorter.into_held().into_iter().map(Ok).chain(batches));
                 let rows = Supply::Streamed { begun: Some(begun), disorder: Arc::default() };

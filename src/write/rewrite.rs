@@ -6,7 +6,8 @@
 
 use std::cmp::Reverse;
 use std::fs::File;
-use std::io::{BufReader, Read, Seek, Write};
+use std::io::Write;
+use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, AsArray, RecordBatch, UInt64Array};
@@ -118,17 +119,26 @@ impl Rewritten {
         if newly_dead.iter().all(RoaringTreemap::is_empty) {
             return Ok(landed);
         }
-        let mut origins = BufReader::with_capacity(1 << 20, &self.origins);
-        origins.rewind()?;
+        // Drops wait while this runs, so a small table turns most rows away before the bitmaps.
+        let mut suspect = vec![false; 1 << 20];
+        let slot = |position: u64| position as usize % (1 << 20);
+        newly_dead.iter().flatten().for_each(|position| suspect[slot(position)] = true);
+        let is_dead = |origin: u64| {
+            let dead = newly_dead.get((origin >> POSITION_BITS) as usize);
+            dead.is_some_and(|dead| dead.contains(origin & ((1 << POSITION_BITS) - 1)))
+        };
+        let (mut buffer, mut offset) = (vec![[0; 8]; 16 << 10], 0);
         for (new, landed) in self.files.iter().zip(&mut landed) {
-            for position in 0..new.file.record_count() {
-                let mut origin = [0; 8];
-                origins.read_exact(&mut origin)?;
-                let origin = u64::from_ne_bytes(origin);
-                let dead = newly_dead.get((origin >> POSITION_BITS) as usize);
-                if dead.is_some_and(|dead| dead.contains(origin & ((1 << POSITION_BITS) - 1))) {
-                    landed.insert(position);
-                }
+            let rows = new.file.record_count();
+            for first in (0..rows).step_by(buffer.len()) {
+                let count = buffer.len().min((rows - first) as usize);
+                self.origins.read_exact_at(buffer[..count].as_flattened_mut(), offset)?;
+                offset += size_of_val(&buffer[..count]) as u64;
+                let origins = buffer[..count].iter().map(|origin| u64::from_ne_bytes(*origin));
+                let dead = origins
+                    .zip(first..)
+                    .filter(|(origin, _)| suspect[slot(*origin)] && is_dead(*origin));
+                landed.extend(dead.map(|(_, position)| position));
             }
         }
         Ok(landed)

@@ -84,14 +84,16 @@ pub fn read(
     })))
 }
 
-/// Some columns of rows that are given by file and position: a batch for each file, and where in
-/// the batches each row is.
+/// A batch for each file, and the batch and row of each row that was asked for.
+type Fetched = (Vec<RecordBatch>, Vec<(usize, usize)>);
+
+/// Some columns of rows that are given by file and position.
 pub fn fetch(
     env: &Arc<Env>,
     files: &[Arc<LiveFile>],
     schema: &SchemaRef,
     wanted: &[(usize, u64)],
-) -> Result<(Vec<RecordBatch>, Vec<(usize, usize)>)> {
+) -> Result<Fetched> {
     let mut by_file: BTreeMap<usize, Vec<(u64, usize)>> = BTreeMap::new();
     for (index, (file, position)) in wanted.iter().enumerate() {
         by_file.entry(*file).or_default().push((*position, index));

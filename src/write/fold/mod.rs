@@ -166,7 +166,8 @@ impl<'a> Fold<'a> {
         let has_ordering = || rows.ordering.is_some_and(|column| column.is_valid(row));
         // An overwrite takes nothing from the table, and loses to nothing in it.
         let afresh = reader.mode == Mode::Overwrite && !key.changed;
-        let is_stale = |than: &[u8]| !afresh && ordering < than;
+        // An empty slice points nowhere, which makes a vectorised memcmp a hundred times slower.
+        let is_stale = |than: &[u8]| !afresh && !than.is_empty() && ordering < than;
         match (rows.marks.deletes.value(row), key.live) {
             (true, Some(live)) if has_ordering() && is_stale(live) => counts.stale += 1,
             (true, live) => {

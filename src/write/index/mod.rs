@@ -174,21 +174,11 @@ impl Index {
             return Ok(Vec::new());
         }
         let probes = Probes::new(keys);
-        let share = keys.len().div_ceil(self.env.threads).max(PROBES_PER_THREAD);
+        let shares = shares(keys, self.env.threads);
         let mut matches = Vec::new();
         for first in (0..self.files.len()).step_by(OPEN_SEGMENTS) {
             let segments = self.open(first..self.files.len().min(first + OPEN_SEGMENTS), keys)?;
-            let mut shares = vec![0..0];
-            while let Some(start) =
-                shares.last().map(|last| last.end).filter(|end| *end < keys.len())
-            {
-                // Equal keys stay together, so that a match is reported once.
-                let last = keys.len().min(start + share) - 1;
-                shares.push(
-                    start..gallop(last, keys.len(), |row| keys.value(row) == keys.value(last)),
-                );
-            }
-            let found = self.env.parallel(shares.split_off(1), |among| {
+            let found = self.env.parallel(shares.clone(), |among| {
                 let mut matches = Vec::new();
                 for (file, segment) in &segments {
                     segment.search(&self.env, &probes, among.clone(), |row, position, value| {
@@ -267,4 +257,17 @@ impl Index {
         });
         Ok(matches)
     }
+}
+
+/// Divides sorted keys among threads. Equal keys stay together, so that a match is reported once.
+fn shares(keys: &BinaryArray, threads: usize) -> Vec<Range<usize>> {
+    let share = keys.len().div_ceil(threads).max(PROBES_PER_THREAD);
+    let (mut shares, mut start) = (Vec::new(), 0);
+    while start < keys.len() {
+        let last = keys.len().min(start + share) - 1;
+        let end = gallop(last, keys.len(), |row| keys.value(row) == keys.value(last));
+        shares.push(start..end);
+        start = end;
+    }
+    shares
 }

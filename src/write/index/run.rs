@@ -59,8 +59,7 @@ impl EncodedRun {
                 fences.push((key, body.len()));
                 (last_key, last_row, entries) = (&[], 0, 0);
             }
-            let shared =
-                key.iter().zip(last_key).take_while(|(ours, theirs)| ours == theirs).count();
+            let shared = shared_prefix(key, last_key);
             put_number(&mut body, shared as u64);
             put_bytes(&mut body, &key[shared..]);
             put_bytes(&mut body, values.value(row));
@@ -107,8 +106,12 @@ impl Run {
         self.fences.len() - 1
     }
 
+    pub fn block(&self, block: usize) -> Range<u64> {
+        self.offsets[block]..self.offsets[block + 1]
+    }
+
     pub fn filter(&self) -> Range<u64> {
-        self.offsets[self.blocks()]..self.offsets[self.blocks() + 1]
+        self.block(self.blocks())
     }
 
     /// The part of some sorted keys that lies between the run's first key and its last.
@@ -117,13 +120,19 @@ impl Run {
         start..gallop(start, among.end, |row| keys.value(row) <= self.fences.value(self.blocks()))
     }
 
-    /// For covered keys: the block where the first would be, and how many would be there too.
-    pub fn block_of(&self, keys: &BinaryArray, among: Range<usize>) -> (Range<u64>, Range<usize>) {
-        let next =
-            gallop(1, self.blocks(), |block| self.fences.value(block) <= keys.value(among.start));
+    /// For covered keys: the block where the first would be, which is not before `from`, and
+    /// those of the keys that would be there too.
+    pub fn block_of(
+        &self,
+        keys: &BinaryArray,
+        among: Range<usize>,
+        from: usize,
+    ) -> (usize, Range<usize>) {
+        let next = gallop(from + 1, self.blocks(), |block| {
+            self.fences.value(block) <= keys.value(among.start)
+        });
         let inside = |row| next == self.blocks() || keys.value(row) < self.fences.value(next);
-        let end = gallop(among.start + 1, among.end, inside);
-        (self.offsets[next - 1]..self.offsets[next], among.start..end)
+        (next - 1, among.start..gallop(among.start + 1, among.end, inside))
     }
 }
 
@@ -136,22 +145,32 @@ pub fn search_block(
     key: &mut Vec<u8>,
     mut found: impl FnMut(usize, u64, &[u8]),
 ) -> Result<()> {
-    let mut position = 0u64;
-    while !block.is_empty() && !among.is_empty() {
-        key.truncate(number(&mut block)? as usize);
-        key.extend_from_slice(bytes(&mut block)?);
-        let value = bytes(&mut block)?;
-        let step = number(&mut block)?;
+    // The entry before is never above the first key sought, and has `matched` bytes of it.
+    let (mut position, mut matched) = (0u64, 0);
+    while !block.is_empty() {
+        let (shared, rest) = (number(&mut block)? as usize, bytes(&mut block)?);
+        let (value, step) = (bytes(&mut block)?, number(&mut block)?);
         position = position.wrapping_add(step >> 1 ^ (step & 1).wrapping_neg());
-        if keys.value(among.start) > &key[..] {
+        if shared > matched {
+            // It repeats the byte that put the entry before below the key.
             continue;
         }
+        key.clear();
+        key.extend(keys.value(among.start)[..shared].iter().chain(rest));
         among.start = gallop(among.start, among.end, |row| keys.value(row) < &key[..]);
-        if !among.is_empty() && keys.value(among.start) == &key[..] {
+        if among.is_empty() {
+            break;
+        }
+        matched = shared_prefix(key, keys.value(among.start));
+        if matched == keys.value(among.start).len() {
             found(among.start, position, value);
         }
     }
     Ok(())
+}
+
+fn shared_prefix(a: &[u8], b: &[u8]) -> usize {
+    a.iter().zip(b).take_while(|(a, b)| a == b).count()
 }
 
 pub fn put_number(out: &mut Vec<u8>, mut number: u64) {

@@ -152,14 +152,15 @@ impl Segment {
         for run in self.runs.iter() {
             let mut left = run.covered(probes.keys, among.clone());
             let filter = self.filter(env, run, left.len())?;
+            let mut last_block = 0;
             while !left.is_empty() {
                 if !filter::may_hold(&filter, probes.hashes[left.start]) {
                     left.start += 1;
                     continue;
                 }
-                let (block, inside) = run.block_of(probes.keys, left.clone());
-                left.start = inside.end;
-                let block = self.source.read(block)?;
+                let (block, inside) = run.block_of(probes.keys, left.clone(), last_block);
+                (left.start, last_block) = (inside.end, block);
+                let block = self.source.read(run.block(block))?;
                 search_block(&block, probes.keys, inside, &mut key, |row, position, value| {
                     found(row, run.first_row + position, value);
                 })?;

@@ -23,6 +23,8 @@ use crate::stored::Batches;
 /// Runs merged at once. Each holds one batch in memory, of half its share of the budget.
 const FAN_IN: usize = 128;
 const BATCH_ROWS: usize = 8192;
+/// Rows seldom keep their order for this long by chance.
+const SAMPLE_BYTES: usize = 8 << 20;
 /// Keeps every batch far below the 2 GiB that Arrow's offsets reach.
 const MAX_BUDGET: usize = 1 << 30;
 
@@ -60,6 +62,9 @@ pub struct OrderCheck {
 impl OrderCheck {
     pub fn accepts(&mut self, batch: &RecordBatch) -> Result<bool> {
         let keys = sort_bytes(batch)?;
+        if keys.value_data().is_empty() {
+            return Ok(!self.broken);
+        }
         let mut last = self.last.as_slice();
         self.broken =
             self.broken || keys.iter().flatten().any(|key| std::mem::replace(&mut last, key) > key);
@@ -81,7 +86,7 @@ impl Sorter {
     }
 
     pub fn push(&mut self, batch: RecordBatch) -> Result<()> {
-        if self.is_full() {
+        if self.held_bytes > self.budget {
             self.spill()?;
         }
         if batch.num_rows() > 0 {
@@ -92,14 +97,11 @@ impl Sorter {
         Ok(())
     }
 
-    /// Whether the next batch will cause a spill.
-    pub fn is_full(&self) -> bool {
-        self.held_bytes > self.budget
-    }
-
-    /// Whether every row so far came in order and is still in memory.
-    pub fn holds_all_in_order(&self) -> bool {
-        self.runs.is_empty() && !self.check.broken
+    /// Whether the rows so far came in order, and are enough to expect that of the rest.
+    pub fn looks_sorted(&self) -> bool {
+        self.runs.is_empty()
+            && !self.check.broken
+            && self.held_bytes > self.budget.min(SAMPLE_BYTES)
     }
 
     pub fn into_held(self) -> Vec<RecordBatch> {
@@ -111,12 +113,12 @@ impl Sorter {
             // Merging needs the memory.
             self.spill()?;
         }
-        let held = self.sort_held()?;
+        let held = self.sort_held(self.budget / 16)?;
         Ok(Sorted { runs: self.runs.into_iter().map(|(run, _)| run).collect(), held })
     }
 
     fn spill(&mut self) -> Result<()> {
-        let held = self.sort_held()?;
+        let held = self.sort_held(self.budget / (2 * FAN_IN))?;
         let batch_rows = held.batch_rows;
         self.runs.push((Spill::write(&self.env, held.stream(), batch_rows)?, 0));
         while let Some(first) = self.runs.len().checked_sub(FAN_IN)
@@ -130,11 +132,11 @@ impl Sorter {
         Ok(())
     }
 
-    fn sort_held(&mut self) -> Result<Held> {
+    fn sort_held(&mut self, batch_bytes: usize) -> Result<Held> {
         let batches = std::mem::take(&mut self.held);
         let rows: usize = batches.iter().map(RecordBatch::num_rows).sum();
         let row_bytes = std::mem::take(&mut self.held_bytes) / rows.max(1);
-        let batch_rows = (self.budget / (2 * FAN_IN) / row_bytes.max(1)).clamp(1, BATCH_ROWS);
+        let batch_rows = (batch_bytes / row_bytes.max(1)).clamp(1, BATCH_ROWS);
         let order = if std::mem::take(&mut self.check).broken {
             let keys = batches.iter().map(sort_bytes).collect::<Result<Vec<_>>>()?;
             Some(order_of(&keys).into())

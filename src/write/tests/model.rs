@@ -199,7 +199,7 @@ fn check(fixture: &Fixture, model: &Model, row_ids: &mut HashMap<u64, Value>) {
 
 #[test]
 fn commits_have_the_effect_of_their_rows_applied_one_after_another() {
-    let seeds = std::env::var("TARNFS_SEEDS").map_or(16, |seeds| seeds.parse().unwrap());
+    let seeds = std::env::var("TARNFS_UPSERT_SEEDS").map_or(16, |seeds| seeds.parse().unwrap());
     let mut spills = 0.0;
     for seed in 0..seeds {
         println!("seed {seed}");
