@@ -80,6 +80,8 @@ RECIPES: dict[str, tuple[Callable[[Path, list[str]], None], list[str]]] = {
     "pyspark": (pip, ["pyspark==3.5.7"]),
     "kafka-client": (pip, ["confluent-kafka==2.*"]),
     "spark-iceberg": (maven, [f"org.apache.iceberg:iceberg-spark-runtime-3.5_2.12:{ICEBERG}"]),
+    "hudi-0": (maven, ["org.apache.hudi:hudi-spark3.5-bundle_2.12:0.15.0"]),
+    "hudi-1": (maven, ["org.apache.hudi:hudi-spark3.5-bundle_2.12:1.1.1"]),
     "spark-delta": (maven, ["io.delta:delta-spark_2.12:3.3.2"]),
     "hdfs": (
         maven,
@@ -146,6 +148,7 @@ NEEDS = {
     "trino": ["pyspark", "trino"],
     "presto": ["pyspark", "presto"],
     "spark": ["pyspark", "spark-iceberg", "rest"],
+    "hudi": ["pyspark", "hudi-0", "hudi-1"],
     "flink": ["flink"],
     "kafka": ["kafka", "kafka-client", "mysql"],
 }
