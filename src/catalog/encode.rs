@@ -1,14 +1,16 @@
 //! Writing a metadata file.
 //!
-//! Every commit writes every snapshot again. The library's serializer copies them all first and
-//! lists them in no order; this borrows them, and keeps commit order as other writers do.
+//! Every commit writes every snapshot again. The library's serializer copies and encodes them all,
+//! in no order. This encodes each once, and keeps commit order as other writers do.
 
 use std::collections::BTreeMap;
 use std::io::Write;
 
 use bytes::Bytes;
 use iceberg::spec::{FormatVersion, Snapshot, Summary, TableMetadata};
+use parking_lot::Mutex;
 use serde::ser::{Serialize, SerializeMap, Serializer};
+use serde_json::value::{RawValue, to_raw_value};
 
 use super::Version;
 use crate::error::{Result, bail};
@@ -16,14 +18,30 @@ use crate::error::{Result, bail};
 /// A snapshot with its summary and its line in the log, roughly.
 const SNAPSHOT_BYTES: usize = 1024;
 
+/// Each snapshot's JSON, by sequence number, time and id.
+#[derive(Default)]
+pub(super) struct EncodedSnapshots(Mutex<BTreeMap<(i64, i64, i64), Box<RawValue>>>);
+
 impl Version {
     /// The file's bytes, gzipped if its name says so.
     pub fn encode(&self) -> Result<Bytes> {
         if self.format_version == FormatVersion::V1 {
             bail!(Invalid, "tarnfs writes only Iceberg format versions 2 and 3");
         }
-        let mut json = Vec::with_capacity((self.metadata.snapshots().len() + 8) * SNAPSHOT_BYTES);
-        serde_json::to_writer(&mut json, &File(self))?;
+        let mut snapshots = self.encoded.0.lock();
+        let mut texts = BTreeMap::new();
+        for snapshot in self.metadata.snapshots() {
+            let order =
+                (snapshot.sequence_number(), snapshot.timestamp_ms(), snapshot.snapshot_id());
+            let known = snapshots.remove(&order).map(Ok);
+            texts.insert(order, known.unwrap_or_else(|| to_raw_value(&Listed::new(snapshot)))?);
+        }
+        *snapshots = texts;
+        let mut json = Vec::with_capacity((snapshots.len() + 8) * SNAPSHOT_BYTES);
+        serde_json::to_writer(
+            &mut json,
+            &File(self, snapshots.values().map(Box::as_ref).collect()),
+        )?;
         if !self.location.name().contains(".gz") {
             return Ok(json.into());
         }
@@ -33,7 +51,7 @@ impl Version {
     }
 }
 
-struct File<'a>(&'a Version);
+struct File<'a>(&'a Version, Vec<&'a RawValue>);
 
 impl Serialize for File<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
@@ -65,9 +83,7 @@ impl Serialize for File<'_> {
             map.serialize_entry("encryption-keys", &keys)?;
         }
         map.serialize_entry("refs", &self.0.refs)?;
-        let snapshots = table.snapshots().map(|snapshot| Listed::new(snapshot));
-        let snapshots = sorted(snapshots, |it| (it.sequence_number, it.timestamp_ms));
-        map.serialize_entry("snapshots", &snapshots)?;
+        map.serialize_entry("snapshots", &self.1)?;
         map.serialize_entry("statistics", &sorted(table.statistics_iter(), |it| it.snapshot_id))?;
         let by_partition = sorted(table.partition_statistics_iter(), |it| it.snapshot_id);
         map.serialize_entry("partition-statistics", &by_partition)?;

@@ -11,6 +11,7 @@ use iceberg::spec::{
 use iceberg::{TableCreation, TableUpdate};
 use serde::Deserialize;
 
+use super::encode::EncodedSnapshots;
 use super::repair;
 use crate::env::Env;
 use crate::error::{Context, Error, ErrorKind, Result, bail, contain_panic};
@@ -35,6 +36,8 @@ pub struct Version {
     pub altered: bool,
     /// The file's size and time, which tell it from a later file of the same name.
     pub(super) stamp: Option<(u64, i64)>,
+    /// Shared with the versions that follow from this one.
+    pub(super) encoded: Arc<EncodedSnapshots>,
 }
 
 /// What a later version shows of updates whose outcome is in doubt.
@@ -92,7 +95,15 @@ impl Version {
         let mut refs = serde_json::from_slice::<Hidden>(json)?.refs.unwrap_or_default();
         tidy_refs(&mut refs, &metadata);
         let (metadata, refs) = (Arc::new(metadata), Arc::new(refs));
-        Ok(Self { location, metadata, refs, format_version, altered, stamp: None })
+        Ok(Self {
+            location,
+            metadata,
+            refs,
+            format_version,
+            altered,
+            stamp: None,
+            encoded: Arc::default(),
+        })
     }
 
     /// A new table's first version, to be stored at `location`.
@@ -113,6 +124,7 @@ impl Version {
             refs: Arc::default(),
             format_version,
             altered: false,
+            encoded: Arc::default(),
             stamp: None,
         })
     }
@@ -141,7 +153,15 @@ impl Version {
         tidy_refs(&mut refs, &metadata);
         let format_version = metadata.format_version();
         let (metadata, refs) = (Arc::new(metadata), Arc::new(refs));
-        Ok(Self { location, metadata, refs, format_version, altered: self.altered, stamp: None })
+        Ok(Self {
+            location,
+            metadata,
+            refs,
+            format_version,
+            altered: self.altered,
+            stamp: None,
+            encoded: Arc::default(),
+        })
     }
 
     /// The time for the next commit: now, unless that would not be later than the last one.
