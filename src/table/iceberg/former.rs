@@ -11,7 +11,7 @@ use iceberg::spec::{ManifestContentType, Operation, SnapshotRef, Struct};
 use super::layout::Layout;
 use super::{IcebergTable, summary};
 use crate::error::Result;
-use crate::table::{FormerContents, Origin};
+use crate::table::{Contents, FormerContents, Origin};
 
 /// How many snapshots are tried for a view whose name does not lead straight to one.
 const MAX_GUESSES: usize = 64;
@@ -27,23 +27,54 @@ impl IcebergTable {
         if self.metadata().last_updated_ms() < since_ms {
             return Box::new(std::iter::empty());
         }
-        let recent = self.recent(since_ms);
-        let found = self.former_layouts(&recent, origin).and_then(|layouts| match origin {
-            Some(origin) => Ok((layouts, holding_view(&recent, origin.changed_by))),
-            None => Ok((layouts, self.holding_lost_partitions(&recent)?)),
-        });
-        let (layouts, mut snapshots) = match found {
+        let (layouts, snapshots) = match self.candidates(since_ms, origin) {
             Ok(found) => found,
             Err(error) => return Box::new(std::iter::once(Err(error))),
         };
-        if self.metadata().history().first().is_none_or(|first| first.timestamp_ms >= since_ms) {
-            snapshots.push(None);
-        }
         let layouts: Vec<_> = layouts.into_iter().map(Arc::new).collect();
         let pairs = snapshots
             .into_iter()
             .flat_map(move |id| layouts.clone().into_iter().map(move |layout| (id, layout)));
-        Box::new(pairs.map(|(id, layout)| Ok(self.files_under(id, &layout)?.contents.clone())))
+        Box::new(pairs.filter_map(|(id, layout)| self.shown(id, &layout).transpose()))
+    }
+
+    /// The layouts and snapshots worth trying. No snapshot stands for the table while it was empty.
+    fn candidates(
+        &self,
+        since_ms: i64,
+        origin: Option<Origin>,
+    ) -> Result<(Vec<Layout>, Vec<Option<i64>>)> {
+        let recent = self.recent(since_ms);
+        let layouts = self.former_layouts(&recent, origin)?;
+        let mut snapshots = match origin {
+            Some(origin) => holding_view(&recent, origin.changed_by),
+            None => self.holding_lost_partitions(&recent)?,
+        };
+        // Levels that are gone took all their directories with them.
+        for layout in layouts.iter().filter(|layout| layout.last_spec_id < self.last_spec_id()) {
+            for snapshot in recent.iter().rev() {
+                if self.specs_at(snapshot)? <= layout.last_spec_id {
+                    snapshots.push(Some(snapshot.snapshot_id()));
+                    break;
+                }
+            }
+        }
+        if self.metadata().history().first().is_none_or(|first| first.timestamp_ms >= since_ms) {
+            snapshots.push(None);
+        }
+        let mut seen = HashSet::new();
+        snapshots.retain(|id| seen.insert(*id));
+        Ok((layouts, snapshots))
+    }
+
+    /// `None` if the layout had gone before the snapshot came.
+    fn shown(&self, id: Option<i64>, layout: &Layout) -> Result<Option<Arc<Contents>>> {
+        if let Some(id) = id
+            && self.specs_at(self.snapshot(id)?)? > layout.last_spec_id
+        {
+            return Ok(None);
+        }
+        Ok(Some(self.files_under(id, layout)?.contents.clone()))
     }
 
     /// The snapshots that have been current since a time, oldest first.
@@ -151,9 +182,8 @@ fn holding_view(recent: &[&SnapshotRef], changed_by: u64) -> Vec<Option<i64>> {
     let before_removal =
         recent.windows(2).rev().filter(|pair| changed_by == 0 && !is_append(pair[1]));
     let before_removal = before_removal.map(|pair| &pair[0]).take(MAX_GUESSES);
-    let mut seen = HashSet::new();
     let all = first.into_iter().chain(recent.last()).chain(before_removal).chain(guesses);
-    all.map(|snapshot| Some(snapshot.snapshot_id())).filter(|id| seen.insert(*id)).collect()
+    all.map(|snapshot| Some(snapshot.snapshot_id())).collect()
 }
 
 fn follows(earlier: &SnapshotRef, later: &SnapshotRef) -> bool {

@@ -15,6 +15,8 @@ pub(super) struct Layout {
     /// Equal for layouts that make the same slice of the same files.
     pub id: u128,
     pub schema: SchemaRef,
+    /// Files of a later spec may lack the fields behind its levels.
+    pub last_spec_id: i32,
     pub levels: Vec<Level>,
     pub mapping: Mapping,
     /// The partition field behind each level.
@@ -60,6 +62,7 @@ impl IcebergTable {
         Ok(Layout {
             id: xxh3_128(facts.as_bytes()),
             schema: schema.clone(),
+            last_spec_id,
             levels,
             mapping: Mapping::FieldId(names.map(Arc::new)),
             fields,

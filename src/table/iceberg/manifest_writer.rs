@@ -182,7 +182,7 @@ impl<'a> ManifestWriter<'a> {
             added_rows_count: Some(added.1),
             existing_rows_count: Some(existing.1),
             deleted_rows_count: Some(deleted.1),
-            partitions: Some(self.ranges.iter().map(ValueRange::summary).collect()),
+            partitions: self.ranges.iter().map(ValueRange::summary).collect(),
             key_metadata: None,
             first_row_id: None,
         };
@@ -200,13 +200,15 @@ struct ValueRange {
 }
 
 impl ValueRange {
-    fn summary(&self) -> FieldSummary {
-        FieldSummary {
+    /// `None` for a range of UUIDs: engines order them differently, and would skip the wrong ones.
+    fn summary(&self) -> Option<FieldSummary> {
+        let is_uuid = matches!(self.lower, Some(PrimitiveLiteral::UInt128(_)));
+        (!is_uuid || self.lower == self.upper).then(|| FieldSummary {
             contains_null: self.null,
             contains_nan: Some(self.nan),
             lower_bound: self.lower.as_ref().map(|value| bound_bytes(value).into()),
             upper_bound: self.upper.as_ref().map(|value| bound_bytes(value).into()),
-        }
+        })
     }
 }
 

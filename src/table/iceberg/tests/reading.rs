@@ -175,3 +175,26 @@ fn a_damaged_manifest_is_an_error_and_never_fewer_files() {
     });
     assert!(refused.count() > 100);
 }
+
+#[test]
+fn avro_from_another_library_is_read_under_every_codec() {
+    use apache_avro::{Codec, types::Value};
+    let schema = avro::record("entry", vec![avro::optional(7, "path", "string")]);
+    let schema = apache_avro::Schema::parse(&schema).unwrap();
+    let (deflate, zstandard) =
+        (Codec::Deflate(Default::default()), Codec::Zstandard(Default::default()));
+    for codec in [Codec::Null, Codec::Snappy, deflate, zstandard] {
+        let mut writer = apache_avro::Writer::with_codec(&schema, Vec::new(), codec);
+        let paths: Vec<_> = (0..300).map(|number| format!("{number:0200}")).collect();
+        for path in &paths {
+            writer.append(Value::Record(vec![("path".into(), Some(path.clone()).into())])).unwrap();
+        }
+        let mut read = Vec::new();
+        let each = |record: avro::Value| {
+            read.extend(record.get(7).text().map(str::to_owned));
+            Ok(())
+        };
+        avro::read(&writer.into_inner().unwrap(), each).unwrap();
+        assert_eq!(read, paths, "{codec:?}");
+    }
+}
