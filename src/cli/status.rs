@@ -48,7 +48,6 @@ pub fn run(args: Args) -> Result<()> {
 }
 
 fn summary(status: &Value) -> Vec<String> {
-    let bytes = |value: &Value| ByteSize(value.as_u64().unwrap_or_default());
     let (cache, store, drops) = (&status["cache"], &status["store"], &status["drops"]);
     let catalog =
         status["catalog"].as_str().map(|uri| format!(", through {uri}")).unwrap_or_default();
@@ -95,11 +94,20 @@ fn table(table: &Value) -> Vec<String> {
             text(&last["operation"])
         ));
     }
-    for name in ["backlog", "warning", "error"] {
-        if !table[name].is_null() {
-            lines.push(format!("    {name}: {}", text(&table[name])));
-        }
+    let backlog = &table["maintenance"];
+    if backlog.is_object() {
+        let (files, size) = (&backlog["files_to_compact"], bytes(&backlog["bytes_to_compact"]));
+        let snapshots = &backlog["snapshots_to_expire"];
+        lines.push(format!(
+            "    backlog: {files} files ({size}) to compact, {snapshots} snapshots to expire"
+        ));
     }
+    lines.extend(
+        items(&backlog["warnings"]).map(|warning| format!("    warning: {}", text(warning))),
+    );
+    lines.extend(
+        table["error"].is_string().then(|| format!("    error: {}", text(&table["error"]))),
+    );
     lines
 }
 
@@ -114,16 +122,11 @@ fn items(list: &Value) -> impl Iterator<Item = &Value> {
     list.as_array().into_iter().flatten()
 }
 
-/// A value on one line, with nothing in it that a terminal would act on.
+fn bytes(count: &Value) -> ByteSize {
+    ByteSize(count.as_u64().unwrap_or_default())
+}
+
+/// Text with nothing in it that a terminal would act on.
 fn text(value: &Value) -> String {
-    match value {
-        Value::String(text) => text.replace(char::is_control, " "),
-        Value::Object(fields) => {
-            let fields = fields
-                .iter()
-                .map(|(name, value)| format!("{} {}", name.replace('_', " "), text(value)));
-            fields.collect::<Vec<_>>().join(", ")
-        }
-        other => other.to_string(),
-    }
+    value.as_str().unwrap_or_default().replace(char::is_control, " ")
 }

@@ -20,8 +20,8 @@ use super::workers::Class;
 use super::{Handle, Server};
 use crate::inbox::NAME_MAX;
 
-/// The largest read or write that kernels allow by default.
-const MAX_REQUEST_BYTES: u32 = 1 << 20;
+/// New kernels read ahead by twice this, and views leave gaps of 256 KiB between columns.
+const MAX_REQUEST_BYTES: u32 = 128 << 10;
 /// Read-ahead and releases count against this, so a stalled table must not be able to reach it.
 const MAX_BACKGROUND: u16 = 8192;
 const STATFS_BLOCK_BYTES: u32 = 4096;

@@ -3,9 +3,11 @@
 //! A number is a hash of what the inode stands for. So a view keeps its number, and its cached
 //! pages, in every snapshot that has it, and a listing can give numbers without making inodes.
 
+use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::hash::{Hash, Hasher};
 use std::sync::{Arc, OnceLock};
+use std::time::Instant;
 
 use fuser::INodeNo;
 use parking_lot::Mutex;
@@ -78,7 +80,7 @@ impl Inode {
         }
     }
 
-    fn is_tree_file(&self) -> Option<u128> {
+    fn file_key(&self) -> Option<u128> {
         match &self.target {
             Target::Tree(node) if node.kind() != Kind::Directory => Some(node.key()),
             _ => None,
@@ -96,6 +98,7 @@ fn hash(value: impl Hash) -> u64 {
 struct Counted {
     inode: Arc<Inode>,
     lookups: u64,
+    last_lookup: Instant,
 }
 
 pub struct Inodes(Mutex<HashMap<u64, Counted>>);
@@ -110,11 +113,27 @@ impl Inodes {
             path: String::new(),
             known: OnceLock::new(),
         });
-        Self(Mutex::new(HashMap::from([(number, Counted { inode, lookups: u64::MAX / 2 })])))
+        let counted = Counted { inode, lookups: u64::MAX / 2, last_lookup: Instant::now() };
+        Self(Mutex::new(HashMap::from([(number, counted)])))
     }
 
     pub fn get(&self, number: u64) -> Option<Arc<Inode>> {
         Some(self.0.lock().get(&number)?.inode.clone())
+    }
+
+    pub fn count(&self) -> usize {
+        self.0.lock().len()
+    }
+
+    /// The files beyond a limit, which are those looked up longest ago.
+    pub fn surplus(&self, limit: usize) -> Vec<Arc<Inode>> {
+        let inodes = self.0.lock();
+        let files = inodes.values().filter(|counted| counted.inode.file_key().is_some());
+        let mut files: Vec<_> =
+            files.map(|counted| (counted.last_lookup, counted.inode.clone())).collect();
+        drop(inodes);
+        files.sort_unstable_by_key(|(last_lookup, _)| Reverse(*last_lookup));
+        files.into_iter().skip(limit).map(|(_, inode)| inode).collect()
     }
 
     /// Counts a lookup that the kernel is about to learn of.
@@ -123,14 +142,17 @@ impl Inodes {
         // Two files whose keys hash alike must not share bytes.
         while inodes
             .get(&inode.number)
-            .is_some_and(|other| other.inode.is_tree_file() != inode.is_tree_file())
+            .is_some_and(|other| other.inode.file_key() != inode.file_key())
         {
             inode.number = hash(inode.number);
         }
-        let inode = Arc::new(inode);
-        let counted = inodes
-            .entry(inode.number)
-            .or_insert_with(|| Counted { inode: inode.clone(), lookups: 0 });
+        let (inode, last_lookup) = (Arc::new(inode), Instant::now());
+        let counted = inodes.entry(inode.number).or_insert_with(|| Counted {
+            inode: inode.clone(),
+            lookups: 0,
+            last_lookup,
+        });
+        counted.last_lookup = last_lookup;
         counted.lookups += 1;
         match (&inode.target, inode.known.get()) {
             // A directory may since have been found to be a table.

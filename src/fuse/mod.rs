@@ -21,8 +21,11 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
-use fuser::{Config, FileHandle, MountOption, Session, SessionACL, SessionUnmounter};
+use fuser::{
+    Config, FileHandle, INodeNo, MountOption, Notifier, Session, SessionACL, SessionUnmounter,
+};
 use nix::errno::Errno;
 use parking_lot::Mutex;
 
@@ -36,6 +39,10 @@ use crate::error::{Context, Result};
 use crate::inbox::{Answer, Inboxes, Reader, Writer};
 use crate::tree::{Content, Tree};
 use crate::warehouse::Warehouse;
+
+/// An inode and its slice take about a sixteenth of this, which is then their share of the limit.
+const MEMORY_PER_INODE: usize = 16 << 10;
+const TRIM_INTERVAL: Duration = Duration::from_secs(2);
 
 pub struct Options {
     /// What the table of mounts shows as the source.
@@ -73,6 +80,22 @@ impl Server {
         FileHandle(number)
     }
 
+    /// The kernel keeps a name until its own memory runs short, and each holds some of ours, so it
+    /// is told to drop the oldest. That waits for the directory's lock, hence a thread of its own.
+    fn trim_inodes(&self, notifier: &Notifier) {
+        let env = self.warehouse.env();
+        let limit = env.memory.limit() / MEMORY_PER_INODE;
+        loop {
+            std::thread::sleep(TRIM_INTERVAL);
+            let count = self.inodes.count();
+            env.metrics.set("inodes", &[], count as f64);
+            for inode in if count > limit { self.inodes.surplus(limit) } else { Vec::new() } {
+                let name = inode.path.rsplit('/').next().unwrap_or_default();
+                notifier.inval_entry(INodeNo(inode.parent), name.as_ref()).ok();
+            }
+        }
+    }
+
     fn handle(&self, number: FileHandle) -> Answer<Handle> {
         Ok(self.handles.lock().get(&number.0).cloned().ok_or(Errno::EBADF)?)
     }
@@ -82,6 +105,7 @@ impl Server {
 pub struct Mounted {
     server: Arc<Server>,
     path: PathBuf,
+    device: Option<Vec<u8>>,
     unmounter: SessionUnmounter,
 }
 
@@ -119,8 +143,13 @@ pub fn mount(
     let mounted = Mounted {
         server: server.clone(),
         path: path.to_owned(),
+        device: mountpoint::device(path)?,
         unmounter: session.unmount_callable(),
     };
+    let (trimmed, notifier) = (server.clone(), session.notifier());
+    std::thread::Builder::new()
+        .name("trim".into())
+        .spawn(move || trimmed.trim_inodes(&notifier))?;
     let serve = move || {
         if let Err(error) = session.run() {
             tracing::error!("the connection to the kernel failed: {error}");
@@ -138,6 +167,10 @@ impl Mounted {
         self.server.workers.drain(Class::Commit);
         self.server.warehouse.shut_down();
         self.server.workers.drain(Class::Commit);
+        // It may have been detached while in use, and another mount made in its place.
+        if mountpoint::device(&self.path)? != self.device {
+            return Ok(());
+        }
         // Whoever still has a file or a directory open is told when they next use it.
         self.unmounter.unmount().context(format_args!("unmounting {}", self.path.display()))
     }

@@ -41,20 +41,28 @@ pub fn resolve(path: &Path) -> Result<PathBuf> {
     }
 }
 
-/// What is mounted at a resolved path.
-pub fn occupant(path: &Path) -> Result<Occupant> {
+/// The device number of the tarnfs mount at a resolved path, which tells it from any other.
+pub(super) fn device(path: &Path) -> Result<Option<Vec<u8>>> {
     let escape = |byte: &u8| match byte {
         b' ' | b'\t' | b'\n' | b'\\' => format!("\\{byte:03o}").into_bytes(),
         _ => vec![*byte],
     };
     let escaped: Vec<u8> = path.as_os_str().as_bytes().iter().flat_map(escape).collect();
-    let mounts = fs::read("/proc/self/mounts").context("/proc/self/mounts")?;
-    // The last mount at a path covers those before it.
-    let kind = mounts.rsplit(|byte| *byte == b'\n').find_map(|line| {
+    let mounts = fs::read("/proc/self/mountinfo").context("/proc/self/mountinfo")?;
+    // The last mount at a path covers those before it. proc(5) gives the fields.
+    let found = mounts.rsplit(|byte| *byte == b'\n').find_map(|line| {
         let mut fields = line.split(|byte| *byte == b' ');
-        (fields.nth(1)? == escaped).then(|| fields.next())?
+        let (device, place) = (fields.nth(2)?, fields.nth(1)?);
+        let kind = fields.skip_while(|field| field != b"-").nth(1)?;
+        (place == escaped).then_some((device, kind))
     });
-    if kind != Some(format!("fuse.{SUBTYPE}").as_bytes()) {
+    let is_ours = |(_, kind): &(_, &[u8])| kind.strip_prefix(b"fuse.") == Some(SUBTYPE.as_bytes());
+    Ok(found.filter(is_ours).map(|(device, _)| device.to_vec()))
+}
+
+/// What is mounted at a resolved path.
+pub fn occupant(path: &Path) -> Result<Occupant> {
+    if device(path)?.is_none() {
         return Ok(Occupant::None);
     }
     // Unlike `stat`, this is never answered from the kernel's cache.

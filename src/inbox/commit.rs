@@ -3,12 +3,12 @@
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 use nix::errno::Errno;
 use uuid::Uuid;
 
 use super::item::{Directory, Item, Sender};
+use super::job::job_files;
 use super::spool::{Spool, Stage};
 use super::{Answer, Fault, Inbox, names, state};
 use crate::error::{Error, ErrorKind, Result, contain_panic, err};
@@ -26,7 +26,7 @@ pub struct Parcel {
     pub files: Vec<Arc<Spool>>,
     /// The path beneath `inbox/` that it is dropped as.
     pub path: Vec<String>,
-    /// The name that lingers once it has committed.
+    /// The name that a rename gives it, which lingers once it has committed.
     pub place: Option<(Arc<Directory>, String)>,
     pub sender: Sender,
 }
@@ -37,9 +37,13 @@ impl Parcel {
         Self::in_place(Item::File(spool.clone()), vec![spool.clone()], sender)
     }
 
-    pub fn in_place(item: Item, files: Vec<Arc<Spool>>, sender: Sender) -> Self {
-        let place = item.label().parent().map(|parent| (parent, item.label().name()));
-        Self { path: item.path(), item, files, place, sender }
+    /// The files that wait for a directory's `_SUCCESS`.
+    pub fn of_job(job: &Arc<Directory>, sender: Sender) -> Self {
+        Self::in_place(Item::Directory(job.clone()), job_files(job), sender)
+    }
+
+    fn in_place(item: Item, files: Vec<Arc<Spool>>, sender: Sender) -> Self {
+        Self { path: item.path(), item, files, place: None, sender }
     }
 
     /// The names that lead from the parcel down to one of its files.
@@ -49,6 +53,14 @@ impl Parcel {
 }
 
 impl Inbox {
+    /// Commits what a file completes, itself or its job. It is marked as committing.
+    pub(super) fn complete(&self, spool: &Arc<Spool>, sender: &Sender) -> Answer<()> {
+        if spool.ends_a_job() {
+            return self.finish_job(spool, sender);
+        }
+        self.commit(&Parcel::of_file(spool, sender.clone()))
+    }
+
     /// Commits a parcel whose files are marked as committing, or keeps it in `rejected/`.
     pub(super) fn commit(&self, parcel: &Parcel) -> Answer<()> {
         let outcome = contain_panic(|| {
@@ -123,39 +135,6 @@ impl Inbox {
         Ok(Request { sources, mode, inputs, retry })
     }
 
-    /// Commits what waited for a `_SUCCESS`, which is marked as committing.
-    pub(super) fn finish_job(&self, success: &Arc<Spool>, sender: &Sender) -> Answer<()> {
-        let finish = || -> Answer<()> {
-            let job = success.label.parent().ok_or(Errno::ENOENT)?;
-            let files = job_files(&job);
-            files.iter().for_each(|spool| spool.await_release());
-            let names = self.names.lock();
-            self.claim(&files)?;
-            drop(names);
-            if files.is_empty() && !job.is_job.load(Ordering::Relaxed) {
-                return Ok(());
-            }
-            self.commit(&Parcel::in_place(Item::Directory(job), files, sender.clone()))
-        };
-        // `_SUCCESS` stays on disk until the end, to tell the next daemon that the job was whole.
-        let answer = finish();
-        let _names = self.names.lock();
-        success.end(answer.clone());
-        self.delete(success)?;
-        self.drop_checksum_of(success);
-        if let Some(job) = success.label.parent().filter(|job| job.is_job.load(Ordering::Relaxed)) {
-            if !matches!(answer, Err(Fault::Plain(_))) {
-                self.end_job(&job)?;
-                self.retire(
-                    &job,
-                    job.label.parent().map(|parent| (parent, job.label.name())),
-                    sender,
-                )?;
-            }
-        }
-        answer
-    }
-
     /// Marks files as committing, unless one is open or committing already.
     pub(super) fn claim(&self, files: &[Arc<Spool>]) -> Answer<()> {
         if files.iter().any(|spool| spool.is_active() || !spool.life.lock().is_kept()) {
@@ -172,14 +151,18 @@ impl Inbox {
             (parcel.files.len() > 1).then(|| self.list_as_spent(&parcel.files)).transpose()?;
         for spool in &parcel.files {
             self.delete(spool)?;
-            self.drop_checksum_of(spool);
         }
         list.map(fs::remove_file).transpose()?;
         self.forget_reason(&parcel.item);
-        if let (Item::File(spool), Some((parent, name))) = (&parcel.item, &parcel.place) {
-            spool.label.move_to(parent, name);
-            parent.linger(parcel.item.clone(), &parcel.sender);
+        match (&parcel.item, &parcel.place, parcel.item.label().parent()) {
+            (Item::File(spool), Some((parent, name)), _) => {
+                spool.label.move_to(parent, name);
+                parent.linger(parcel.item.clone(), &parcel.sender);
+            }
+            (Item::File(_), None, Some(parent)) => parent.prolong(&parcel.item),
+            _ => {}
         }
+        parcel.files.iter().for_each(|spool| self.drop_checksum_of(spool));
         Ok(())
     }
 
@@ -194,86 +177,11 @@ impl Inbox {
         state::sync_names(&path, &self.root)?;
         Ok(path)
     }
-
-    /// Removes a directory whose drop is over, unless staged files remain in it. Tells whether it
-    /// went; if so, it lingers at `place`.
-    pub(super) fn retire(
-        &self,
-        directory: &Arc<Directory>,
-        place: Option<(Arc<Directory>, String)>,
-        sender: &Sender,
-    ) -> Answer<bool> {
-        self.prune(directory)?;
-        if !directory.is_empty() || self.is_busy(&directory.label.path()) {
-            return Ok(false);
-        }
-        self.discard_directory(directory)?;
-        if let Some((parent, name)) = place {
-            directory.label.move_to(&parent, &name);
-            parent.linger(Item::Directory(directory.clone()), sender);
-        }
-        Ok(true)
-    }
-
-    /// Removes a job's bookkeeping and the directories that are left empty.
-    fn prune(&self, directory: &Directory) -> Answer<()> {
-        for (name, item) in directory.list() {
-            match item {
-                Item::File(spool) if names::is_bookkeeping(&name) && !spool.is_active() => {
-                    self.discard(&spool)?
-                }
-                Item::File(_) => {}
-                Item::Directory(inner) => {
-                    self.prune(&inner)?;
-                    if inner.is_empty() && !self.is_busy(&inner.label.path()) {
-                        self.discard_directory(&inner)?;
-                    }
-                }
-            }
-        }
-        Ok(())
-    }
-
-    /// Hadoop's local filesystem writes `.NAME.crc` beside each file. It would stay for ever.
-    pub(super) fn drop_checksum_of(&self, spool: &Spool) {
-        let name = format!(".{}.crc", spool.label.name());
-        if let Some(Item::File(checksum)) =
-            spool.label.parent().and_then(|parent| parent.child(&name))
-            && !checksum.is_active()
-        {
-            self.discard(&checksum).ok();
-        }
-    }
-
-    /// The same, for a checksum file that arrives after its file has committed.
-    pub(super) fn drop_late_checksum(&self, checksum: &Arc<Spool>, sender: &Sender) {
-        let (name, Some(parent)) = (checksum.label.name(), checksum.label.parent()) else { return };
-        if names::checksummed(&name).is_some_and(|file| parent.was_just_committed(file))
-            && !checksum.is_active()
-            && self.discard(checksum).is_ok()
-        {
-            parent.linger(Item::File(checksum.clone()), sender);
-        }
-    }
 }
 
 /// The files of a directory that is dropped whole: those with no staged name on the way.
 pub fn plain_files(directory: &Directory) -> Vec<Arc<Spool>> {
     let mut files = directory.files(&|inner| !names::is_staged(&inner.label.name()));
     files.retain(|spool| !names::is_staged(&spool.label.name()));
-    files
-}
-
-/// The files that wait for a directory's `_SUCCESS`.
-pub fn job_files(directory: &Directory) -> Vec<Arc<Spool>> {
-    let mut files = plain_files(directory);
-    if !directory.is_job.load(Ordering::Relaxed) {
-        let is_entrance = names::is_entrance(&directory.label.path());
-        let depth = |spool: &Spool| names::route(&spool.label.path()).map(|(_, rest)| rest.len());
-        let ours = |spool: &Spool| {
-            depth(spool) == Some(spool.label.path().len() - directory.label.path().len())
-        };
-        files.retain(|spool| is_entrance && spool.life.lock().awaits_job && ours(spool));
-    }
     files
 }

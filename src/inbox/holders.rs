@@ -26,6 +26,7 @@ const MAX_GENERATIONS: usize = 64;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Holders {
     None,
+    /// A process that opened or wrote the file still has it, and will close it in its turn.
     Some,
     Unknown,
 }
@@ -78,18 +79,20 @@ impl Search {
     }
 
     fn pass(&self) -> Holders {
-        let mut found = Holders::None;
-        let known = self.writers.iter().copied();
-        let heirs = std::iter::once_with(process::all).flatten().flatten().filter(|id| {
+        let Some(mut heirs) = process::all() else { return Holders::Unknown };
+        heirs.retain(|id| {
             !self.census.rules_out(*id) && !self.writers.contains(id) && !self.rivals.contains(id)
         });
-        for id in known.chain(heirs).filter(|id| *id != std::process::id()) {
+        let mut found = Holders::None;
+        for id in self.writers.iter().copied().chain(heirs).filter(|id| *id != std::process::id()) {
             match self.holds(id) {
                 Holders::None => {}
-                // It may hold a rival's descriptor and not ours.
-                Holders::Some if !self.rivals.is_empty() => return Holders::Unknown,
-                Holders::Some => return Holders::Some,
-                Holders::Unknown => found = Holders::Unknown,
+                Holders::Some if self.rivals.is_empty() && self.writers.contains(&id) => {
+                    return Holders::Some;
+                }
+                // A child that was forked in passing may never write, and a writer with rivals
+                // may hold their descriptor and not this one.
+                Holders::Some | Holders::Unknown => found = Holders::Unknown,
             }
         }
         found
@@ -99,7 +102,8 @@ impl Search {
         let is_closer = id == self.closer.id;
         let Some(process) = (if is_closer { Some(self.closer.clone()) } else { Process::of(id) })
         else {
-            return Holders::None;
+            let is_gone = fs::exists(format!("/proc/{id}")).is_ok_and(|exists| !exists);
+            return if is_gone { Holders::None } else { Holders::Unknown };
         };
         // A main thread that has ended shows no descriptors, though other threads may use them.
         if process.is_ending && (is_closer || process.threads == 1) {
@@ -117,18 +121,18 @@ impl Search {
     fn is_open_in(&self, thread: u32) -> io::Result<bool> {
         for entry in fs::read_dir(format!("/proc/{thread}/fd"))? {
             let entry = entry?;
+            let is_denied = |error: &io::Error| error.kind() == ErrorKind::PermissionDenied;
+            // The link's own mode tells how the file was opened.
+            let is_for_writing =
+                || entry.metadata().is_ok_and(|link| !link.permissions().readonly());
             match inode_behind(entry.path()) {
-                // The link's own mode tells how the file was opened.
-                Ok(inode) if inode == self.inode => {
-                    if entry.metadata().is_ok_and(|link| !link.permissions().readonly()) {
-                        return Ok(true);
-                    }
-                }
-                // Either the process is private, or only the file behind this link is.
-                Err(error) if error.kind() == ErrorKind::PermissionDenied => {
-                    if fs::read_link(entry.path()).is_err_and(|link| link.kind() == error.kind()) {
-                        return Err(error);
-                    }
+                Ok(inode) if inode == self.inode && is_for_writing() => return Ok(true),
+                // The process is private, and not only the file behind this link.
+                Err(error)
+                    if is_denied(&error)
+                        && fs::read_link(entry.path()).as_ref().is_err_and(is_denied) =>
+                {
+                    return Err(error);
                 }
                 _ => {}
             }

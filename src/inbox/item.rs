@@ -142,12 +142,11 @@ impl Directory {
     }
 
     pub fn lookup(&self, name: &str, caller: Caller) -> Option<Item> {
-        let entries = self.entries.lock();
-        if let Some(item) = entries.listed.get(name) {
-            return Some(item.clone());
+        if let Some(item) = self.child(name) {
+            let is_hidden = matches!(&item, Item::File(spool) if spool.is_hidden_from(caller));
+            return (!is_hidden).then_some(item);
         }
-        let lingering = entries.lingering.get(name)?.clone();
-        drop(entries);
+        let lingering = self.entries.lock().lingering.get(name)?.clone();
         lingering.answers(caller).then_some(lingering.item)
     }
 
@@ -189,6 +188,8 @@ impl Directory {
     /// Unlists an item, and lets its name answer its sender for a while.
     pub(super) fn linger(&self, item: Item, sender: &Sender) {
         self.remove(&item);
+        // A tool that compares times must not take the next file of this name as already there.
+        item.set_modified(SystemTime::UNIX_EPOCH);
         let (name, now) = (item.label().name(), Instant::now());
         let lingering = &mut self.entries.lock().lingering;
         // Sweeping only when the map would grow keeps the cost constant for each name.
@@ -196,6 +197,15 @@ impl Directory {
             lingering.retain(|_, entry| entry.until > now);
         }
         lingering.insert(name, Lingering { item, sender: sender.clone(), until: now + LINGER });
+    }
+
+    /// Starts an item's lingering over, unless its name has been removed or taken meanwhile.
+    pub(super) fn prolong(&self, item: &Item) {
+        let mut entries = self.entries.lock();
+        let entry = entries.lingering.get_mut(&item.label().name());
+        if let Some(entry) = entry.filter(|entry| std::ptr::eq(entry.item.label(), item.label())) {
+            entry.until = Instant::now() + LINGER;
+        }
     }
 
     pub(super) fn was_just_committed(&self, name: &str) -> bool {

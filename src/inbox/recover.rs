@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering;
 use parking_lot::Mutex;
 use uuid::Uuid;
 
-use super::commit::{Parcel, SPENT, job_files};
+use super::commit::{Parcel, SPENT};
 use super::directory::JOB_MARKER;
 use super::item::{Directory, Item, Label, Sender};
 use super::names::{self, DiskName};
@@ -102,13 +102,9 @@ impl Inbox {
         if let Some(Item::File(success)) =
             directory.child(names::SUCCESS).filter(|_| directory.is_in_plain_sight())
         {
-            let files = job_files(directory);
-            if !files.is_empty() {
-                self.reject_interrupted(&Parcel::in_place(
-                    Item::Directory(directory.clone()),
-                    files,
-                    self.nobody(),
-                ))?;
+            let job = Parcel::of_job(directory, self.nobody());
+            if !job.files.is_empty() {
+                self.reject_interrupted(&job)?;
             }
             self.discard(&success)?;
             if directory.is_job.load(Ordering::Relaxed) {

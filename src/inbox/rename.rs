@@ -54,12 +54,14 @@ impl Inbox {
             self.relocate(&item, to, awaits_job)?;
             let Item::File(spool) = &item else { return Ok(()) };
             self.drop_late_checksum(spool, &sender);
-            if !spool.ends_a_job() || self.claim(std::slice::from_ref(spool)).is_err() {
+            // It may be a `_SUCCESS`, or have been released just before it took the new name.
+            let completes = spool.completes_something(&spool.life.lock());
+            if !completes || self.claim(std::slice::from_ref(spool)).is_err() {
                 return Ok(());
             }
             to.0.linger(item.clone(), &sender);
             drop(names);
-            return self.finish_job(spool, &sender);
+            return self.complete(spool, &sender);
         }
         self.claim(&files)?;
         let (path, place) =
@@ -95,7 +97,9 @@ impl Inbox {
         let _names = self.names.lock();
         from.0.forget(from.1);
         item.label().move_to(to.0, to.1);
-        to.0.linger(item, sender);
+        let modified = item.modified();
+        to.0.linger(item.clone(), sender);
+        item.set_modified(modified);
         Ok(())
     }
 
@@ -103,10 +107,10 @@ impl Inbox {
     fn make_way(&self, to: Place, replace: bool) -> Answer<()> {
         match to.0.child(to.1) {
             None => Ok(()),
-            Some(_) if !replace => Err(Errno::EEXIST.into()),
-            Some(Item::Directory(directory)) => self.discard_directory(&directory),
             // A drop that is being written needs no name, and still commits at its close.
             Some(Item::File(spool)) if spool.is_a_drop(&spool.life.lock()) => Ok(()),
+            Some(_) if !replace => Err(Errno::EEXIST.into()),
+            Some(Item::Directory(directory)) => self.discard_directory(&directory),
             Some(Item::File(spool)) => self.discard(&spool),
         }
     }

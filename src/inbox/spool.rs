@@ -17,6 +17,7 @@ use uuid::Uuid;
 
 use super::item::Label;
 use super::names::{self, DiskName};
+use super::process::{Caller, Process};
 use super::state::State;
 use super::{Answer, Fault};
 use crate::error::{Error, Result, bail};
@@ -37,6 +38,8 @@ pub struct Life {
     pub tried: bool,
     /// How many times it is open for writing.
     pub handles: usize,
+    /// The process that last opened it for writing.
+    pub opener: Option<Process>,
     /// The processes that have opened or written it since it was last closed.
     pub writers: HashSet<u32>,
     /// The descriptor tables that have written it and have not closed it since.
@@ -78,6 +81,7 @@ impl Spool {
             awaits_job: false,
             tried: false,
             handles: 0,
+            opener: None,
             writers: HashSet::new(),
             unflushed: HashSet::new(),
             flaw: None,
@@ -108,10 +112,25 @@ impl Spool {
             && self.label.parent().is_some_and(|parent| parent.takes_drops())
     }
 
+    /// Two `cp`s to one name at once are two drops, so the second is not shown the first's.
+    pub(super) fn is_hidden_from(&self, caller: Caller) -> bool {
+        let life = self.life.lock();
+        let opener = life.opener.clone().filter(|_| self.is_a_drop(&life));
+        drop(life);
+        opener.is_some_and(|opener| {
+            Process::leader_of(caller.thread).is_some_and(|asker| asker.is_another_run_of(&opener))
+        })
+    }
+
     /// Whether it is the `_SUCCESS` of a directory that is not itself part of a larger drop.
     pub(super) fn ends_a_job(&self) -> bool {
         self.label.name() == names::SUCCESS
             && self.label.parent().is_some_and(|parent| parent.is_in_plain_sight())
+    }
+
+    /// Whether its last close sets off a commit.
+    pub(super) fn completes_something(&self, life: &Life) -> bool {
+        self.is_a_drop(life) || self.ends_a_job()
     }
 
     pub(super) fn is_active(&self) -> bool {

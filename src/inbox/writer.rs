@@ -35,8 +35,14 @@ pub struct Writer {
     census: Arc<Census>,
     /// The thread that wrote last, whose process is known already.
     last_thread: AtomicU32,
-    /// How many times a close in doubt has had the file checked, and its size the last time.
-    checks: Mutex<(u32, u64)>,
+    checks: Mutex<Checks>,
+}
+
+/// How many times a close in doubt has had the file checked, and its size the last time.
+#[derive(Default)]
+struct Checks {
+    count: u32,
+    size: u64,
 }
 
 /// A close that may be a drop's last.
@@ -55,12 +61,14 @@ impl Inbox {
     ) -> Answer<Writer> {
         let _names = self.names.lock();
         match parent.child(name) {
-            None => self.start(Label::new(Some(parent), name, caller.uid), flags, caller),
+            Some(Item::File(spool)) if spool.is_a_drop(&spool.life.lock()) => {}
             Some(Item::File(spool)) if flags & libc::O_EXCL == 0 => {
-                self.reopen(&spool, flags, caller)
+                return self.reopen(&spool, flags, caller);
             }
-            Some(_) => Err(Errno::EEXIST.into()),
+            Some(_) => return Err(Errno::EEXIST.into()),
+            None => {}
         }
+        self.start(Label::new(Some(parent), name, caller.uid), flags, caller)
     }
 
     /// Opens a name for writing. The writer's spool may be a new one under the same inode number.
@@ -85,7 +93,7 @@ impl Inbox {
     fn reopen(self: &Arc<Self>, spool: &Arc<Spool>, flags: i32, caller: Caller) -> Answer<Writer> {
         let truncates = flags & libc::O_TRUNC != 0;
         let mut life = spool.life.lock();
-        // Two `cp`s to one name at once are two drops; neither may cut into the other's bytes.
+        // One drop must not cut into the bytes of another that is being written under its name.
         if !life.is_kept() || truncates && spool.is_a_drop(&life) {
             drop(life);
             let label = Label::new(spool.label.parent().as_ref(), &spool.label.name(), caller.uid);
@@ -166,7 +174,10 @@ impl Inbox {
 impl Writer {
     fn new(inbox: Arc<Inbox>, spool: Arc<Spool>, file: File, flags: i32, caller: Caller) -> Self {
         let sender = Sender::of(caller);
-        spool.life.lock().writers.extend(sender.process.as_ref().map(|process| process.id));
+        let mut life = spool.life.lock();
+        life.writers.extend(sender.process.as_ref().map(|process| process.id));
+        life.opener.clone_from(&sender.process);
+        drop(life);
         inbox.pin(std::slice::from_ref(&spool));
         let (appends, last_thread) = (flags & libc::O_APPEND != 0, AtomicU32::new(caller.thread));
         let (census, checks) = (Census::take(), Mutex::default());
@@ -236,7 +247,7 @@ impl Writer {
         }
         // A shell closes a duplicate before anything is written, and an empty file commits nothing.
         let is_empty = self.spool.size() == 0 && life.flaw.is_none() && self.spool.is_a_drop(&life);
-        if life.is_kept() && (is_empty || !self.completes_something(&life)) {
+        if life.is_kept() && (is_empty || !self.spool.completes_something(&life)) {
             return life.flaw.clone().map_or(Ok(None), |flaw| Err(flaw.into()));
         }
         Ok(Some(Close { closer, thread: caller.thread }))
@@ -264,7 +275,11 @@ impl Writer {
             drop(life);
             return self.vouch();
         }
-        if self.seal(life) { self.complete() } else { self.spool.outcome().unwrap_or(Ok(())) }
+        if self.seal(life) {
+            self.inbox.complete(&self.spool, &self.sender)
+        } else {
+            self.spool.outcome().unwrap_or(Ok(()))
+        }
     }
 
     /// The kernel has let go of the descriptor. This does not wait, but returns the work that is
@@ -279,12 +294,13 @@ impl Writer {
         life.writers.clear();
         life.unflushed.clear();
         let is_complete = self.seal(life);
-        let hold = (is_complete && self.spool.size() > 0).then(|| self.inbox.table().hold());
+        let may_commit = is_complete && (self.spool.size() > 0 || self.spool.ends_a_job());
+        let hold = may_commit.then(|| self.inbox.table().hold());
         let is_checksum = names::checksummed(&self.spool.label.name()).is_some();
         (is_complete || is_checksum).then_some(move || {
             let _hold = hold;
             if is_complete {
-                return self.complete();
+                return self.inbox.complete(&self.spool, &self.sender);
             }
             let _names = self.inbox.names.lock();
             self.inbox.drop_late_checksum(&self.spool, &self.sender);
@@ -292,13 +308,9 @@ impl Writer {
         })
     }
 
-    fn completes_something(&self, life: &Life) -> bool {
-        self.spool.is_a_drop(life) || self.spool.ends_a_job()
-    }
-
     /// Ends the writing of a file whose last close sets off a commit.
     fn seal(&self, mut life: parking_lot::MutexGuard<Life>) -> bool {
-        if !life.is_kept() || !self.completes_something(&life) {
+        if !life.is_kept() || !self.spool.completes_something(&life) {
             return false;
         }
         life.stage = Stage::Committing;
@@ -309,26 +321,29 @@ impl Writer {
         true
     }
 
-    fn complete(&self) -> Answer<()> {
-        if self.spool.ends_a_job() {
-            return self.inbox.finish_job(&self.spool, &self.sender);
-        }
-        self.inbox.commit(&Parcel::of_file(&self.spool, self.sender.clone()))
-    }
-
-    /// Answers a close that may be the last: the file is safely kept, and valid as it stands.
+    /// Answers a close that may be the last: the drop is safely kept, and valid as it stands.
     fn vouch(&self) -> Answer<()> {
         if let Some(flaw) = self.spool.life.lock().flaw.clone() {
             return Err(flaw.into());
         }
         self.sync()?;
+        let validate = |parcel| {
+            self.inbox.validate(&parcel).map_err(|error| self.inbox.report(&parcel, &error))
+        };
+        if let Some(job) = self.spool.label.parent().filter(|_| self.spool.ends_a_job()) {
+            let parcel = Parcel::of_job(&job, self.sender.clone());
+            for spool in &parcel.files {
+                let path = self.inbox.disk_path(spool);
+                File::open(&path)?.sync_data()?;
+                state::sync_names(&path, &self.inbox.root)?;
+            }
+            return if parcel.files.is_empty() { Ok(()) } else { validate(parcel) };
+        }
         let (mut checks, size) = (self.checks.lock(), self.spool.size());
-        let (count, checked) = *checks;
-        if size == checked || count >= EAGER_CHECKS && size / 2 < checked {
+        if checks.count >= EAGER_CHECKS && size / 2 < checks.size {
             return Ok(());
         }
-        *checks = (count + 1, size);
-        let parcel = Parcel::of_file(&self.spool, self.sender.clone());
-        self.inbox.validate(&parcel).map_err(|error| self.inbox.report(&parcel, &error))
+        *checks = Checks { count: checks.count + 1, size };
+        validate(Parcel::of_file(&self.spool, self.sender.clone()))
     }
 }
