@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from harness.gate import Gate
 from harness.minio import Minio
 from harness.product import Tarnfs
 
@@ -48,6 +49,15 @@ def bucket(tarnfs, minio):
     """The URL of an empty bucket that `tarnfs` has the keys to."""
     tarnfs.env |= minio.env()
     return minio.bucket()
+
+
+@pytest.fixture
+def gate(tarnfs, minio, bucket):
+    """A relay through which `tarnfs` reaches the bucket, and which can stall it."""
+    relay = Gate(minio.port)
+    tarnfs.env |= minio.env(relay.endpoint)
+    yield relay
+    relay.close()
 
 
 @pytest.fixture(params=["disk", "s3"])
