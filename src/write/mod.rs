@@ -25,7 +25,6 @@ mod window;
 use std::sync::Arc;
 
 pub use commit::{commit, commit_rows, validate};
-pub use data::Partitioner;
 pub use duplicates::{Duplicates, duplicate_keys};
 pub use remembered::{carry_remembered, remembered};
 pub use rewrite::{Rewritten, rewrite};
