@@ -76,6 +76,7 @@ fn numbers_are_read_as_people_write_them() {
             ("decimal(12,2)", "(20.00)", "-20.00"),
             ("decimal(12,2)", "20.00-", "-20.00"),
             ("decimal(12,2)", "\u{2212}20", "-20.00"),
+            ("decimal(12,2)", "－１２．５", "-12.50"),
             ("decimal(12,2)", "(-20)", "!not a number"),
             ("decimal(12,2)", "1,23,4", "!not a number"),
             ("decimal(12,2)", "12 34", "!not a number"),

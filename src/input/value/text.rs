@@ -19,7 +19,7 @@ use crate::input::block::{Cell, Cells, Kind};
 
 pub fn convert(cells: &Cells, wanted: Wanted, rules: &Rules) -> Result<ArrayRef, Refusal> {
     let column = Column { cells, wanted };
-    let whole = |cell| number::scaled(cell, 0, rules);
+    let whole = |cell: Cell| number::scaled(cell, 0, rules);
     match wanted.arrow {
         DataType::Utf8 => column.strings(),
         DataType::Boolean => {
@@ -40,8 +40,9 @@ pub fn convert(cells: &Cells, wanted: Wanted, rules: &Rules) -> Result<ArrayRef,
         DataType::Date32 => column.primitive::<Date32Type>(|cell| time::date(cell, rules)),
         DataType::Time64(_) => column.primitive::<Time64MicrosecondType>(time::time_of_day),
         DataType::Timestamp(unit, zone) => {
-            let parse =
-                |cell| Moment::parse(cell, rules)?.timestamp(*unit, zone.is_some(), rules.zone);
+            let parse = |cell: Cell| {
+                Moment::parse(cell, rules)?.timestamp(*unit, zone.is_some(), rules.zone)
+            };
             match unit {
                 TimeUnit::Nanosecond => column.primitive::<TimestampNanosecondType>(parse),
                 _ => column.primitive::<TimestampMicrosecondType>(parse),
@@ -76,16 +77,24 @@ pub fn says_null(cell: Cell) -> bool {
             && WORDS.iter().any(|word| word.eq_ignore_ascii_case(cell.text.trim())))
 }
 
+/// The text in ASCII, if it has the full-width digits and signs of East Asian keyboards.
+#[cold]
+fn half_width(text: &str) -> Option<String> {
+    let narrow = |c| ('！'..='～').contains(&c).then(|| (c as u32 - '！' as u32) as u8 + b'!');
+    let has_any = text.chars().any(|c| narrow(c).is_some());
+    has_any.then(|| text.chars().map(|c| narrow(c).map_or(c, char::from)).collect())
+}
+
 struct Column<'a> {
     cells: &'a Cells,
     wanted: Wanted<'a>,
 }
 
-impl<'a> Column<'a> {
+impl Column<'_> {
     #[inline]
     fn parse<T: Default>(
         &self,
-        parse: impl Fn(Cell<'a>) -> Result<T, Fault>,
+        parse: impl Fn(Cell) -> Result<T, Fault>,
     ) -> Result<(Vec<T>, Option<NullBuffer>), Refusal> {
         let mut values = Vec::with_capacity(self.cells.len());
         let mut valid: Option<Vec<bool>> = None;
@@ -97,7 +106,11 @@ impl<'a> Column<'a> {
                     valid.get_or_insert_with(|| vec![true; self.cells.len()])[row] = false;
                 }
                 Err(fault) => {
-                    return Err(Refusal::of_value(row, cell.text, fault, self.wanted.table));
+                    let retried =
+                        half_width(cell.text).map(|text| parse(Cell { text: &text, ..cell }));
+                    let refuse =
+                        |fault| Refusal::of_value(row, cell.text, fault, self.wanted.table);
+                    values.push(retried.unwrap_or(Err(fault)).map_err(refuse)?);
                 }
             }
         }
@@ -106,7 +119,7 @@ impl<'a> Column<'a> {
 
     fn primitive<P: ArrowPrimitiveType>(
         &self,
-        parse: impl Fn(Cell<'a>) -> Result<P::Native, Fault>,
+        parse: impl Fn(Cell) -> Result<P::Native, Fault>,
     ) -> Result<ArrayRef, Refusal> {
         let (values, nulls) = self.parse(parse)?;
         let array = PrimitiveArray::<P>::try_new(values.into(), nulls)?;
