@@ -5,11 +5,12 @@ use std::sync::Arc;
 use arrow::array::{Array, ArrayRef, BooleanArray, RecordBatch, UInt32Array, new_null_array};
 use arrow::buffer::BooleanBuffer;
 use arrow::compute::kernels::cmp::distinct;
-use arrow::datatypes::{Schema, SchemaRef};
+use arrow::datatypes::{DataType, Schema, SchemaRef};
+use chrono_tz::Tz;
 
-use super::block::{Block, CellsBuilder, Column, Kind, Values, shown};
+use super::block::{Block, Column, Values, shown};
 use super::source::Expected;
-use super::value::{self, Refusal, Rules, Wanted};
+use super::value::{self, Refusal, Rules, Wanted, calendar};
 use super::{Input, Mode, Presence, Rows, Target, changes, names};
 use crate::error::{Result, bail, err};
 use crate::stored;
@@ -59,9 +60,23 @@ impl Binder {
         let Some(index) = self.expected.names.find(name) else {
             return self.unknown(name, text.is_some(), "the path");
         };
-        let mut cells = CellsBuilder::default();
-        cells.push_option(Kind::Field, text);
-        let value = self.convert(&Values::Text(cells.finish()), index);
+        // Our own levels are in UTC, and other writers' in a zone of their choosing.
+        let is_instant =
+            matches!(self.schema.field(index).data_type(), DataType::Timestamp(_, Some(_)));
+        let is_local = |text: &&str| {
+            calendar::parse(text).is_ok_and(|at| at.time.is_none_or(|time| time.offset.is_none()))
+        };
+        if let Some(text) =
+            text.filter(|text| is_instant && self.rules.zone != Tz::UTC && is_local(text))
+        {
+            let (text, zone) = (shown(text), self.rules.zone);
+            bail!(
+                Invalid,
+                "the path, column {name}: {text} may be in UTC or in {zone}; add its offset, or drop \
+                 files that hold the column, such as those of current.flat"
+            );
+        }
+        let value = self.convert(&Values::of_level(text), index);
         self.levels.push((index, value.map_err(|refusal| refusal.at("the path", name))?));
         Ok(())
     }

@@ -31,6 +31,17 @@ pub enum Values {
 }
 
 impl Values {
+    /// The one value of a `column=value` directory. A program wrote it, so its point is a point.
+    pub fn of_level(text: Option<&str>) -> Self {
+        let is_fraction = |text: &str| text.contains('.') && text.parse::<f64>().is_ok();
+        let mut cells = CellsBuilder::default();
+        cells.push_option(
+            if text.is_some_and(is_fraction) { Kind::Number } else { Kind::Field },
+            text,
+        );
+        Self::Text(cells.finish())
+    }
+
     pub fn len(&self) -> usize {
         match self {
             Self::Text(cells) => cells.len(),
@@ -154,7 +165,7 @@ impl CellsBuilder {
         self.spans.push(Span { start, end: self.text.len() as u32, kind });
     }
 
-    pub fn push_option(&mut self, kind: Kind, text: Option<&str>) {
+    fn push_option(&mut self, kind: Kind, text: Option<&str>) {
         self.push(if text.is_some() { kind } else { Kind::Null }, text.unwrap_or_default());
     }
 

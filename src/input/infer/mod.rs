@@ -1,5 +1,6 @@
 //! Chooses types for columns that no table has yet, from every row of a file.
 
+mod numbers;
 mod shape;
 
 use std::collections::BTreeMap;
@@ -11,7 +12,7 @@ use iceberg::spec::{
 };
 
 use self::shape::{Members, Shape};
-use super::block::{Block, CellsBuilder, Kind, Values, shown};
+use super::block::{Block, Values, shown};
 use super::names::{self, Names};
 use super::settings::Settings;
 use super::source::Expected;
@@ -85,9 +86,7 @@ fn new_columns(
         }
     }
     for (name, text) in input.levels.iter().filter(|(name, _)| is_new(name, &expected.names)) {
-        let mut cells = CellsBuilder::default();
-        cells.push_option(Kind::Field, text.as_deref());
-        let shape = Shape::of_column(&Values::Text(cells.finish()), &rules, has_nanos);
+        let shape = Shape::of_column(&Values::of_level(text.as_deref()), &rules, has_nanos);
         columns.add(name, shape.map_err(|refusal| refusal.at("the path", name))?);
     }
     Ok(columns)

@@ -6,10 +6,11 @@ use arrow::datatypes::{DataType, TimeUnit};
 use iceberg::spec::PrimitiveType;
 use serde_json::value::RawValue;
 
+use super::numbers::Numbers;
 use crate::error::{Result, bail};
 use crate::input::block::{Cell, CellsBuilder, Kind, Values, shown};
 use crate::input::object::Object;
-use crate::input::value::number::{self, Digits};
+use crate::input::value::number::{self, Digits, Short};
 use crate::input::value::{Fault, Refusal, Rules, calendar, text};
 use crate::input::{limits, names};
 
@@ -56,76 +57,6 @@ impl Members {
     }
 }
 
-#[derive(Clone, Copy)]
-pub struct Numbers {
-    whole_digits: u32,
-    /// The fewest and the most decimal places written.
-    places: (u32, u32),
-    significant_digits: u32,
-    /// An exponent, NaN or infinity was seen.
-    floating: bool,
-    fits_long: bool,
-}
-
-impl Numbers {
-    const FLOATING: Self = Self {
-        whole_digits: 0,
-        places: (0, 0),
-        significant_digits: 0,
-        floating: true,
-        fits_long: false,
-    };
-
-    fn of(digits: &Digits) -> Self {
-        let (whole, places) = (digits.whole.trim_start_matches('0').len(), digits.fraction.len());
-        let fits = |value| i64::try_from(value).is_ok();
-        Self {
-            whole_digits: whole as u32,
-            places: (places as u32, places as u32),
-            significant_digits: match whole {
-                0 => digits.fraction.trim_start_matches('0').len() as u32,
-                _ => (whole + places) as u32,
-            },
-            floating: digits.exponent.is_some(),
-            fits_long: places == 0 && (whole < 19 || digits.scaled(0).is_ok_and(fits)),
-        }
-    }
-
-    fn merge(self, other: Self) -> Self {
-        Self {
-            whole_digits: self.whole_digits.max(other.whole_digits),
-            places: (self.places.0.min(other.places.0), self.places.1.max(other.places.1)),
-            significant_digits: self.significant_digits.max(other.significant_digits),
-            floating: self.floating || other.floating,
-            fits_long: self.fits_long && other.fits_long,
-        }
-    }
-
-    /// Fractions are decimals, so that money stays exact. Where all have the same places, their
-    /// writer fixes that many; where they vary, a later row may well have more.
-    pub fn choose(self) -> PrimitiveType {
-        /// More places than this is the noise of a double, not an amount.
-        const ROOMY_SCALE: u32 = 9;
-        /// Room for amounts 10,000 times the largest seen.
-        const SPARE_DIGITS: u32 = 4;
-        let (fewest, most) = self.places;
-        let fixed = most == 0 || (fewest == most && most >= 2);
-        let scale = if fixed { most } else { most.max(ROOMY_SCALE) };
-        let digits = self.whole_digits + scale;
-        if self.floating || (most > ROOMY_SCALE && self.significant_digits <= 17) {
-            PrimitiveType::Double
-        } else if self.fits_long {
-            PrimitiveType::Long
-        } else if digits > 38 {
-            PrimitiveType::String
-        } else {
-            // Up to 18 digits are stored as 64-bit integers, which every engine reads faster.
-            let small = scale <= 4 && digits + SPARE_DIGITS <= 18;
-            PrimitiveType::Decimal { precision: if small { 18 } else { 38 }, scale }
-        }
-    }
-}
-
 impl Shape {
     pub fn merge(&mut self, other: Self) {
         match (&mut *self, other) {
@@ -165,7 +96,15 @@ impl Shape {
         };
         let mut shape = Self::Unknown;
         for (row, cell) in cells.iter().enumerate() {
-            shape.merge(Self::of_cell(cell, rules).map_err(|why| Refusal::new(row, why))?);
+            match (&mut shape, Short::parse(cell)) {
+                (Self::Number(known), Some(short))
+                    if cell.kind != Kind::Text && !has_leading_zero(cell.text) =>
+                {
+                    *known = known.merge(Numbers::of_short(&short));
+                }
+                (Self::Moment { .. }, _) if calendar::iso_date(cell.text.as_bytes()).is_some() => {}
+                _ => shape.merge(Self::of_cell(cell, rules).map_err(|why| Refusal::new(row, why))?),
+            }
             if matches!(shape, Self::Exactly(PrimitiveType::String)) {
                 break;
             }
@@ -183,9 +122,7 @@ impl Shape {
             Kind::Number => Self::of_number(cell.text),
             Kind::SheetNumber => match Self::of_number(&number::as_sheet_shows(cell.text)) {
                 // A sheet does not keep the zeros that end a fraction, so places say little.
-                Self::Number(numbers) => {
-                    Self::Number(Numbers { places: (0, numbers.places.1), ..numbers })
-                }
+                Self::Number(numbers) => Self::Number(numbers.with_varying_places()),
                 other => other,
             },
             _ if text::says_null(cell) => Self::Blank,
@@ -300,9 +237,12 @@ impl Shape {
 /// Digits that would not come back from a number as they were written: `007`, a phone number
 /// such as `+4722`, or a part number such as `12E4`.
 fn is_code(text: &str) -> bool {
-    let has_leading_zero = matches!(text.as_bytes(), [b'0', b'0'..=b'9', ..]);
     let is_whole = !text.contains(['.', ',']);
     let has_bare_exponent = text.contains(['e', 'E']) && !text.contains(['+', '-']);
-    has_leading_zero
+    has_leading_zero(text)
         || (is_whole && (text.starts_with('+') || text.contains(' ') || has_bare_exponent))
+}
+
+fn has_leading_zero(text: &str) -> bool {
+    matches!(text.as_bytes(), [b'0', b'0'..=b'9', ..])
 }

@@ -98,7 +98,11 @@ impl Header {
                 shown(&header.fields.join(","))
             );
         }
-        if let Some(record) = above.iter().find(|record| may_be_row(record, header)) {
+        if let Some(record) = above
+            .iter()
+            .find(|record| may_be_row(record, header))
+            .or(beneath_other_header(above, table))
+        {
             bail!(
                 Invalid,
                 "{word} {}: {} looks like a row, but the header is below it on {word} {}; \
@@ -138,8 +142,16 @@ impl Header {
 }
 
 fn may_be_row(record: &Record, header: &Record) -> bool {
-    let is_full = record.filled().count() * 2 > header.filled().count();
-    record.fields.len() >= header.fields.len() && (is_full || starts_with_value(record))
+    let (filled, is_as_wide) =
+        (record.filled().count(), record.fields.len() >= header.fields.len());
+    (is_as_wide && filled * 2 > header.filled().count())
+        || ((is_as_wide || filled > 1) && starts_with_value(record))
+}
+
+/// The record beneath a lesser header, as where a file of fewer columns was put before this one.
+fn beneath_other_header<'a>(above: &'a [Record], table: &Names) -> Option<&'a Record> {
+    let is_header = |record: &Record| record.filled().all(|name| table.find(name).is_some());
+    above.iter().skip_while(|record| !is_header(record)).nth(1)
 }
 
 fn starts_with_value(record: &Record) -> bool {

@@ -41,6 +41,12 @@ fn path_levels_supply_columns() {
     dated.expect("f.csv", "id\n1\n2", "1|2025-01-15; 2|2025-01-15");
     dated.expect("f.jsonl", "{\"id\":1}{\"dt\":\"2025-01-15\"}", "1|2025-01-15; _|2025-01-15");
     dated.expect("f.csv", "id,dt\n1,2025-01-16", "!line 2, column dt: \"2025-01-16\" is not what");
+    let priced = table("a double; b double").level("b", Some("1.234"));
+    priced.expect("f.csv", "a;\n2,5;", "2.5|1.234");
+    let timed = |at| table("id int; at timestamptz").level("at", Some(at));
+    timed("2025-01-15 10:00:00").expect("f.csv", "id\n1", "1|2025-01-15T10:00:00Z");
+    timed("2025-01-15 10:00:00").zone(Tz::Japan).expect("f.csv", "id\n1", "!in UTC or in Japan");
+    timed("2025-01-15 10:00Z").zone(Tz::Japan).expect("f.csv", "id\n1", "1|2025-01-15T10:00:00Z");
     events().level("dt", None).expect("f.csv", "id\n1", "1|~");
     events().level("dt", Some("soon")).expect("f.csv", "id\n1", "!the path, column dt: \"soon\"");
     events().level("day", Some("1")).expect("f.csv", "id\n1", "!the path: the table has no column");
@@ -67,6 +73,15 @@ fn debezium_events_become_rows() {
             (r#"{"source":{},"op":"t","ts_ms":1}"#.into(), "!truncate"),
         ],
     );
+    let word = "__debezium_unavailable_value";
+    let unchanged = [
+        json!([word]),
+        json!(word.as_bytes()),
+        json!({word: word}),
+        json!(json!({word: word}).to_string()),
+    ];
+    let files = unchanged.map(|v| (json!({"op": "u", "after": {"v": v}}).to_string(), "_"));
+    table("v list").expect_all("f.jsonl", &files);
     table("op string; after string").expect("f.jsonl", r#"{"op":"c","after":null}"#, "c|~");
 }
 

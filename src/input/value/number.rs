@@ -63,14 +63,14 @@ pub fn has_lost_digits(text: &str) -> bool {
 }
 
 /// The common case: up to 18 digits, perhaps with a minus sign and an unmistakable point.
-struct Short {
-    digits: i64,
-    places: usize,
+pub struct Short {
+    pub digits: i64,
+    pub places: usize,
 }
 
 impl Short {
     #[inline]
-    fn parse(cell: Cell) -> Option<Self> {
+    pub fn parse(cell: Cell) -> Option<Self> {
         let (negative, text) = match cell.text.as_bytes() {
             [b'-', rest @ ..] => (true, rest),
             all => (false, all),

@@ -19,11 +19,6 @@ use crate::input::block::shown;
 use crate::input::names::OPERATION;
 use crate::input::object::Object;
 
-/// What PostgreSQL's connector sends for a large value that an update left alone, as text and as
-/// base64. The column is absent, so it keeps its stored value.
-const UNAVAILABLE: [&str; 2] =
-    ["\"__debezium_unavailable_value\"", "\"X19kZWJleml1bV91bmF2YWlsYWJsZV92YWx1ZQ==\""];
-
 pub struct Envelopes {
     expected: Arc<Expected>,
     /// Whether the table's own columns are named as a wrapper's or an event's members are.
@@ -137,8 +132,8 @@ impl Envelopes {
         for (position, (name, value)) in image.0.iter().enumerate() {
             let column = names.find(name);
             let is_key = column.is_some_and(|column| key.contains(&column));
-            let skipped = UNAVAILABLE.contains(&value.get())
-                || (operation == Some("d") && !is_key && is_filler(value));
+            let skipped =
+                is_unavailable(value) || (operation == Some("d") && !is_key && is_filler(value));
             if !skipped {
                 let described = schema.and_then(|schema| schema.field(name, position));
                 let wanted = column.map(|column| &*names.fields[column].field_type);
@@ -152,6 +147,25 @@ impl Envelopes {
         }
         rows.push(members.iter().map(|(name, value)| (*name, &**value)), line)
     }
+}
+
+/// Whether this is what PostgreSQL's connector sends for a large value that an update left alone.
+/// It is one word, made to fit the column's type: text, bytes, an array or a map.
+fn is_unavailable(value: &RawValue) -> bool {
+    const WORD: &str = "__debezium_unavailable_value";
+    const AS_BASE64: &str = "X19kZWJleml1bV91bmF2YWlsYWJsZV92YWx1ZQ==";
+    const AS_UUID: &str = "b68a35a7-17ad-35b3-af2a-ae46edb4545a";
+    let json = value.get();
+    let inside = json.trim_matches(|c: char| "[]{}\"\\".contains(c) || c.is_ascii_whitespace());
+    let is_pair = || {
+        let between = inside.strip_prefix(WORD).and_then(|rest| rest.strip_suffix(WORD));
+        between.is_some_and(|signs| !signs.contains(char::is_alphanumeric))
+    };
+    let is_bytes =
+        || serde_json::from_str::<Vec<u8>>(json).is_ok_and(|list| list == WORD.as_bytes());
+    [WORD, AS_BASE64, AS_UUID].contains(&inside)
+        || is_pair()
+        || (json.starts_with('[') && is_bytes())
 }
 
 /// PostgreSQL logs only the key of a deleted row, and Debezium fills its other required columns

@@ -1,14 +1,13 @@
 //! Parquet from any writer. Each row group is a part.
 
+mod pages;
 mod types;
 
 use std::fs::File;
-use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
-use bytes::Bytes;
 use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ParquetRecordBatchReaderBuilder};
 use parquet::basic::{LogicalType, Type as Physical};
 use parquet::column::page::PageReader;
@@ -16,6 +15,7 @@ use parquet::file::metadata::{ColumnChunkMetaData, ParquetMetaData, RowGroupMeta
 use parquet::file::serialized_reader::SerializedPageReader;
 use parquet::schema::types::ColumnDescPtr;
 
+use self::pages::Pages;
 use super::Source;
 use crate::error::{Result, bail};
 use crate::input::block::{Block, Column, Lines, Values};
@@ -27,27 +27,23 @@ use crate::stored::footer::{self, Footer};
 const BLOCK_BYTES: u64 = 4 << 20;
 
 pub fn open(path: &Path, size: u64) -> Result<Source> {
-    let file = File::open(path)?;
-    let read = |start: u64, end: u64| -> Result<Bytes> {
-        let mut bytes = vec![0; (end - start) as usize];
-        file.read_exact_at(&mut bytes, start)?;
-        Ok(bytes.into())
-    };
-    let tail = read(size.saturating_sub(footer::TAIL), size)?;
-    let footer = Footer::decode(footer::fetch(&tail, size, 0, |at| read(at.start, at.end))?)?;
+    let file = Pages::new(File::open(path)?, size);
+    let tail = file.read(size.saturating_sub(footer::TAIL), size.min(footer::TAIL))?;
+    let footer = footer::fetch(&tail, size, 0, |at| file.read(at.start, at.end - at.start))?;
+    let footer = Footer::decode(footer)?;
     check_limits(&footer.metadata, size)?;
     limits::check_expansion(size, footer.rows)?;
-    let metadata = types::arrow_metadata(footer.metadata, path)?;
+    let metadata = types::arrow_metadata(footer.metadata, &file)?;
     if footer.rows == 0 {
         let block = block(&RecordBatch::new_empty(metadata.schema().clone()), &metadata, 1);
         let part: Stream<Block> = Box::new(std::iter::once(Ok(block)));
         return Ok(Source::of(Box::new(std::iter::once(Ok(part)))));
     }
-    let (path, mut next_row) = (path.to_owned(), 1);
+    let mut next_row = 1;
     let parts = (0..metadata.metadata().num_row_groups()).map(move |group| {
         let first_row = next_row;
         next_row += metadata.metadata().row_group(group).num_rows() as u64;
-        blocks(&path, &metadata, group, first_row..next_row)
+        blocks(&file, &metadata, group, first_row..next_row)
     });
     Ok(Source::of(Box::new(parts)))
 }
@@ -68,16 +64,15 @@ fn check_limits(metadata: &ParquetMetaData, size: u64) -> Result<()> {
 }
 
 fn blocks(
-    path: &Path,
+    file: &Pages,
     metadata: &ArrowReaderMetadata,
     group: usize,
     mut rows: std::ops::Range<u64>,
 ) -> Result<Stream<Block>> {
-    // Each part opens the file anew, as clones of one descriptor would share its offset.
     let mut reader =
-        ParquetRecordBatchReaderBuilder::new_with_metadata(File::open(path)?, metadata.clone())
+        ParquetRecordBatchReaderBuilder::new_with_metadata(file.clone(), metadata.clone())
             .with_row_groups(vec![group])
-            .with_batch_size(block_rows(metadata.metadata().row_group(group), File::open(path)?)?)
+            .with_batch_size(block_rows(metadata.metadata().row_group(group), file)?)
             .build()?;
     let metadata = metadata.clone();
     Ok(stream(move || match reader.next().transpose()? {
@@ -93,8 +88,8 @@ fn blocks(
 
 /// Encodings hide how large rows are: a dictionary repeats a long value for a few bits, and a
 /// run repeats a list's elements for none.
-fn block_rows(group: &RowGroupMetaData, file: File) -> Result<usize> {
-    let (file, rows) = (Arc::new(file), group.num_rows() as u64);
+fn block_rows(group: &RowGroupMetaData, file: &Pages) -> Result<usize> {
+    let (file, rows) = (Arc::new(file.clone()), group.num_rows() as u64);
     let mut decoded = 0u64;
     for chunk in group.columns() {
         let stated = chunk.unencoded_byte_array_data_bytes();
@@ -118,7 +113,11 @@ fn block_rows(group: &RowGroupMetaData, file: File) -> Result<usize> {
 }
 
 /// The mean length of the values in the chunk's dictionary, if it has one.
-fn dictionary_value_bytes(file: &Arc<File>, chunk: &ColumnChunkMetaData, rows: u64) -> Result<u64> {
+fn dictionary_value_bytes(
+    file: &Arc<Pages>,
+    chunk: &ColumnChunkMetaData,
+    rows: u64,
+) -> Result<u64> {
     let mut pages = SerializedPageReader::new(file.clone(), chunk, rows as usize, None)?;
     let has_dictionary = pages.peek_next_page()?.is_some_and(|page| page.is_dict);
     Ok(match has_dictionary.then(|| pages.get_next_page()).transpose()?.flatten() {

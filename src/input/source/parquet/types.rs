@@ -1,7 +1,5 @@
 //! Chooses the Arrow types that a Parquet file's columns are read as.
 
-use std::fs::File;
-use std::path::Path;
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, FieldRef, Schema, TimeUnit};
@@ -12,16 +10,17 @@ use parquet::data_type::Int96Type;
 use parquet::file::metadata::ParquetMetaData;
 use parquet::file::serialized_reader::SerializedPageReader;
 
+use super::pages::Pages;
 use crate::error::{Result, bail};
 
 /// The file's own types are used, not an embedded Arrow schema's, which leaves few to convert.
-pub fn arrow_metadata(metadata: Arc<ParquetMetaData>, path: &Path) -> Result<ArrowReaderMetadata> {
+pub fn arrow_metadata(metadata: Arc<ParquetMetaData>, file: &Pages) -> Result<ArrowReaderMetadata> {
     let options = ArrowReaderOptions::new().with_skip_arrow_metadata(true);
     let plain = ArrowReaderMetadata::try_new(metadata.clone(), options.clone())?;
     let mut units = Vec::new();
     for (index, column) in plain.parquet_schema().columns().iter().enumerate() {
         let is_int96 = column.physical_type() == Physical::INT96;
-        units.push(is_int96.then(|| int96_unit(&metadata, index, path)).transpose()?);
+        units.push(is_int96.then(|| int96_unit(&metadata, index, file)).transpose()?);
     }
     if units.iter().all(Option::is_none) {
         return Ok(plain);
@@ -34,10 +33,10 @@ pub fn arrow_metadata(metadata: Arc<ParquetMetaData>, path: &Path) -> Result<Arr
 
 /// Spark's and Hive's INT96 holds nanoseconds of any year, and no Arrow type does. The library
 /// wraps or truncates in silence, so the values are read once first, to find a unit that fits.
-fn int96_unit(metadata: &ParquetMetaData, index: usize, path: &Path) -> Result<TimeUnit> {
+fn int96_unit(metadata: &ParquetMetaData, index: usize, file: &Pages) -> Result<TimeUnit> {
     const JULIAN_1970: i128 = 2_440_588;
     let column = metadata.file_metadata().schema_descr().column(index);
-    let file = Arc::new(File::open(path)?);
+    let file = Arc::new(file.clone());
     let (mut fits_micros, mut fits_nanos) = (true, true);
     for group in metadata.row_groups() {
         let rows = group.num_rows() as usize;
