@@ -72,8 +72,8 @@ impl Binder {
             let (text, zone) = (shown(text), self.rules.zone);
             bail!(
                 Invalid,
-                "the path, column {name}: {text} may be in UTC or in {zone}; add its offset, or drop \
-                 files that hold the column, such as those of current.flat"
+                "the path, column {name}: {text} may be in UTC or in {zone}; add its offset, or \
+                 drop files that hold the column, such as those of current.flat"
             );
         }
         let value = self.convert(&Values::of_level(text), index);

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray};
-use arrow::buffer::{BooleanBuffer, NullBuffer};
+use arrow::buffer::BooleanBuffer;
 use serde_json::value::RawValue;
 
 use super::Presence;
@@ -131,11 +131,6 @@ impl Cells {
             kind: span.kind,
             text: text.get(span.start as usize..span.end as usize).unwrap_or_default(),
         })
-    }
-
-    pub fn nulls(&self) -> Option<NullBuffer> {
-        let valid = |span: &Span| !matches!(span.kind, Kind::Absent | Kind::Null);
-        (!self.spans.iter().all(valid)).then(|| self.spans.iter().map(valid).collect())
     }
 
     /// The values of a string array.

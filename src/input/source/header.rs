@@ -84,7 +84,8 @@ impl Header {
         if found.score.known == 0 && !table.fields.is_empty() {
             bail!(
                 Invalid,
-                "{word} {}: {} names none of the table's columns ({}); begin with a header that does",
+                "{word} {}: {} names none of the table's columns ({}); begin with a header \
+                 that does",
                 header.line,
                 shown(&header.fields.join(",")),
                 table.listed()

@@ -97,6 +97,14 @@ fn d16_pandas_index_is_ignored() {
 }
 
 #[test]
+fn a_page_that_claims_a_gigabyte_is_refused_before_it_is_read() {
+    let mut bytes = file(vec![("v", of(Int64Array::from(vec![1, 2])))]);
+    bytes[4..14].copy_from_slice(&[0x15, 0, 0x15, 128, 168, 214, 185, 7, 0x15, 2]);
+    let error = table("v long").rows("f.parquet", bytes).unwrap_err();
+    assert!(error.to_string().contains("larger than the limit of 512 MiB"), "{error}");
+}
+
+#[test]
 fn a_damaged_file_is_refused_or_read_and_never_panics() {
     let lists = ListArray::from_iter_primitive::<Int32Type, _, _>([Some([Some(1)]), None, None]);
     let whole = file(vec![("s", of(StringArray::from(vec!["a", "b", "a"]))), ("l", of(lists))]);

@@ -33,8 +33,8 @@ fn d11_csv_as_people_save_it_gives_the_clean_files_rows() {
         format!(" ID ,Name,AMOUNT,\"dt\"\n{ROWS}"),
         clean.replace('\n', ",\n"),
         clean.replace("\n2", "\nid,name,amount,dt\n2"),
-        "\u{feff}Orders\r\n\r\nID;Name;Amount;DT\r\n1;Zoë;1.234,50;15 Jan 2025\r\n\r\n\
-         2;Lee, Ann;-20,00;4 Mar 2025\r\n"
+        "\u{feff}Orders\r\n\r\nID;Name;Amount;DT\r\n1;Zoë;1.234,50;15 Jan 2025\r\n\
+         \r\n2;Lee, Ann;-20,00;4 Mar 2025\r\n"
             .into(),
         "id\tname\tamount\tdt\n1\tZoë\t1234.5\t2025-01-15\n2\tLee, Ann\t-20\t2025-03-04".into(),
         "id, name, amount, dt\n1, Zoë, 1234.5, 2025-01-15\n2, \"Lee, Ann\", -20, 2025-03-04".into(),

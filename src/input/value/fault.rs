@@ -46,12 +46,12 @@ impl Fault {
             Self::Range => {
                 format!("is outside the range of {column}; correct it or widen the column")
             }
-            Self::Lost => "is longer than the 15 digits a spreadsheet keeps, so it may have been \
-                changed; enter it as text"
+            Self::Lost => "is longer than the 15 digits a spreadsheet keeps, so it may have \
+                been changed; enter it as text"
                 .into(),
-            Self::Coarse => format!(
-                "is a float too large to be exact, so it may have been rounded; write it as {column}"
-            ),
+            Self::Coarse => {
+                format!("is a float too large to be exact, and may have been rounded; use {column}")
+            }
             Self::OpenMark => {
                 "may have a decimal mark or a thousands separator, and the file does \
                 not settle which; set the table property tarnfs.decimal-mark to point or comma"

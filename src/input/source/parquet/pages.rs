@@ -1,10 +1,10 @@
 //! The file as the `parquet` crate reads it, with each page's claims checked first.
 //!
-//! The crate allocates whatever a page header asks for. It opens a reader at every header and
-//! nowhere else, which gives the place to look.
+//! The crate allocates whatever a page header asks for. It reads bodies by range and only
+//! headers through a reader, so a reader's first bytes are the place to look.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read};
+use std::io::{self, BufReader, Read};
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
@@ -43,13 +43,11 @@ impl Length for Pages {
 }
 
 impl ChunkReader for Pages {
-    type T = BufReader<Onward>;
+    type T = BufReader<Header>;
 
     fn get_read(&self, at: u64) -> parquet::errors::Result<Self::T> {
         // Most headers are a few dozen bytes; statistics make some longer.
-        let mut reader = BufReader::with_capacity(512, Onward { file: self.file.clone(), at });
-        check_header(reader.fill_buf()?)?;
-        Ok(reader)
+        Ok(BufReader::with_capacity(512, Header { file: self.file.clone(), at, checked: false }))
     }
 
     fn get_bytes(&self, start: u64, len: usize) -> parquet::errors::Result<Bytes> {
@@ -57,15 +55,19 @@ impl ChunkReader for Pages {
     }
 }
 
-/// The file from a position on.
-pub struct Onward {
+/// The file from a page header on.
+pub struct Header {
     file: Arc<File>,
     at: u64,
+    checked: bool,
 }
 
-impl Read for Onward {
+impl Read for Header {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let read = self.file.read_at(buffer, self.at)?;
+        if !std::mem::replace(&mut self.checked, true) {
+            check_header(&buffer[..read])?;
+        }
         self.at += read as u64;
         Ok(read)
     }
