@@ -282,8 +282,9 @@ def test_a_table_like_a_file_takes_that_file_and_later_ones(tarnfs, warehouse, m
 
 
 def test_public_parquet_files_load_as_pyarrow_reads_them(tarnfs, warehouse, shared):
-    # Its years are beyond Python's.
-    files = [f for f in (shared / "parquet").glob("*.parquet") if f.stem != "int96_from_spark"]
+    beyond_microseconds = shared / "parquet/int96_from_spark.parquet"
+    assert "INT96" in tarnfs.fails("create", warehouse / "t", "--like", beyond_microseconds)
+    files = [f for f in (shared / "parquet").glob("*.parquet") if f != beyond_microseconds]
     assert len(files) > 20
     for file in files:
         tarnfs("create", warehouse / file.stem, "--like", file)
@@ -291,4 +292,6 @@ def test_public_parquet_files_load_as_pyarrow_reads_them(tarnfs, warehouse, shar
         expected = pq.read_table(file, coerce_int96_timestamp_unit="us")
         # PyIceberg reads a null list of maps as an empty one, so the data files are read directly.
         stored = pq.read_table(warehouse / file.stem / "data")
-        assert rows(stored) == rows(expected), file.name
+        # Arrow's comparison holds NaN unequal, and Python's cannot hold years past 9999.
+        is_equal = stored.equals(expected.cast(stored.schema))
+        assert is_equal or rows(stored) == rows(expected), file.name
