@@ -157,7 +157,8 @@ def sample(count):
             "text": column(lambda row: f"row {row} " * (row % 5)),
             "ratio": column(lambda row: row / 8),
             "flag": column(lambda row: row % 11 > 2),
-            # Deleting the one value leaves a dictionary with no entries.
+            # Two dictionaries with no entry in use.
+            "void": pa.nulls(count, pa.int64()),
             "rare": ["once" if row in (0, 3) else None for row in range(count)],
         }
     )
@@ -417,16 +418,35 @@ def test_m1_every_way_of_copying_a_view_gives_the_same_bytes(lake):
     assert twin.read_bytes() == expected and twin.stat().st_mtime_ns == view.stat().st_mtime_ns
 
 
-@pytest.mark.parametrize("reader", ["pyarrow", "duckdb"])
-def test_listing_fetches_no_page_and_one_column_costs_one_column(tarnfs, minio, bucket, reader):
+def random_numbers():
     rng = random.Random(0)
-    table = pa.table({name: [rng.getrandbits(40) for _ in range(240_000)] for name in "abcd"})
-    local = tarnfs.directory / "t"
-    options = {"row_group_size": 80_000, "use_dictionary": False}
-    live = delta_table(local, table, range(0, 240_000, 100), f"{bucket}/t", **options)
+    return pa.table({name: [rng.getrandbits(40) for _ in range(240_000)] for name in "abcd"})
+
+
+def upload(tarnfs, minio, bucket, table, **options):
+    """Makes the table `t` in the bucket, with one row in a hundred dead. Gives the live rows."""
+    local, dead = tarnfs.directory / "t", range(0, len(table), 100)
+    live = delta_table(local, table, dead, f"{bucket}/t", use_dictionary=False, **options)
     remote = f"{bucket.removeprefix('s3://')}/t"
     pyarrow.fs.copy_files(str(local), remote, destination_filesystem=minio.filesystem())
-    stored = pq.read_metadata(local / "base.parquet")
+    return live
+
+
+def test_a_copy_fetches_hundreds_of_chunks_in_a_few_requests(tarnfs, minio, bucket):
+    live = upload(tarnfs, minio, bucket, random_numbers(), row_group_size=2_000)
+    mount = tarnfs.mount(bucket)
+    (view,) = files(mount / "t/current")
+    before = mount.metric("store_requests_total")
+    tarnfs.sh(f"cp {view} copy")
+    assert mount.metric("store_requests_total") - before < 25
+    assert pq.read_table(tarnfs.directory / "copy") == live
+
+
+@pytest.mark.parametrize("reader", ["pyarrow", "duckdb"])
+def test_listing_fetches_no_page_and_one_column_costs_one_column(tarnfs, minio, bucket, reader):
+    table = random_numbers()
+    live = upload(tarnfs, minio, bucket, table, row_group_size=80_000)
+    stored = pq.read_metadata(tarnfs.directory / "t/base.parquet")
     column = sum(stored.row_group(group).column(1).total_compressed_size for group in range(3))
 
     mount = tarnfs.mount(bucket)

@@ -89,7 +89,7 @@ impl<'a> Merger<'a> {
         let _memory = self.view.env.memory.reserve(largest + 3 * PIECE_BYTES as usize);
         let mut reader = Pages::new(&self.view.base, self.chunk, last.stored.end, 2 * PIECE_BYTES)?;
         let (shape, renumbering) = (reader.shape, &self.survey.renumbering);
-        if first.header.kind == Kind::Dictionary && !renumbering.drops_the_dictionary() {
+        if first.header.kind == Kind::Dictionary {
             filtered.push(renumbering.filter(&first.header, reader.body(first)?, shape.width)?);
         }
         for rows in self.split(first.rows.start..last.rows.end, min_pages) {

@@ -65,10 +65,7 @@ impl<'a> DataPage<'a> {
             self.filter_levels(self.repetitions, &levels, &mut out)?,
             self.filter_levels(self.definitions, &levels, &mut out)?,
         ];
-        let Header { kind, mut encoding, .. } = *self.header;
-        if self.header.uses_dictionary() && renumbering.drops_the_dictionary() {
-            encoding = Encoding::Plain;
-        }
+        let Header { kind, encoding, .. } = *self.header;
         values::filter(self.values, (encoding, self.shape.width), &values, renumbering, &mut out)?;
         let kind = match kind {
             Kind::DataV2 { .. } => {

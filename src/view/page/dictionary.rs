@@ -44,7 +44,7 @@ impl Usage {
     }
 
     pub fn renumbering(&self) -> Renumbering {
-        if self.is_complete() && self.first_unused > 0 {
+        if self.is_complete() {
             return Renumbering::default();
         }
         let mut numbers = Vec::with_capacity(self.used.len());
@@ -65,14 +65,11 @@ pub struct Renumbering {
 }
 
 impl Renumbering {
+    /// What a dictionary that was stored empty may gain. It is half of what a slot has to spare.
+    pub const MAX_GROWTH: usize = 32;
+
     pub(super) fn numbers(&self) -> Option<&[u32]> {
         (!self.numbers.is_empty()).then_some(&self.numbers)
-    }
-
-    /// Whether only nulls are left. The dictionary then goes and its pages become PLAIN, since
-    /// fastparquet misreads a page of no bytes.
-    pub fn drops_the_dictionary(&self) -> bool {
-        self.numbers.last() == Some(&0)
     }
 
     pub fn memory_size(&self) -> usize {
@@ -94,6 +91,17 @@ impl Renumbering {
         }
         let mut out = Vec::with_capacity(body.len());
         values::filter_plain(body, width, &keep, &mut out)?;
-        Ok((Header::plain(header.kind, header.encoding, super::kept(&keep), out.len()), out))
+        let mut entries = super::kept(&keep);
+        // Where only nulls are left, one entry of zeros stands in. Presto needs the page if the
+        // footer lists its encoding, and fastparquet misreads a page of no bytes.
+        let blank = match width {
+            Width::Bit => 1,
+            Width::Bytes(len) => len,
+            Width::Prefixed => 4,
+        };
+        if entries == 0 && blank <= body.len().max(Self::MAX_GROWTH) {
+            (entries, out) = (1, vec![0; blank]);
+        }
+        Ok((Header::plain(header.kind, header.encoding, entries, out.len()), out))
     }
 }

@@ -11,6 +11,7 @@ use parquet::basic::{Compression, Encoding, Type as Physical};
 use parquet::file::properties::{EnabledStatistics, WriterVersion};
 
 use super::*;
+use crate::view::page::{Header, Kind};
 
 fn random_field(rng: &mut Rng, ids: &mut i32, name: Option<&str>, depth: u8) -> NestedField {
     use PrimitiveType::*;
@@ -143,6 +144,15 @@ pub fn random_dead(rng: &mut Rng, rows: usize) -> Vec<u64> {
     dead.chain([rng.u64(..rows.max(1) as u64)]).collect()
 }
 
+/// Presto takes a chunk's first page for a dictionary whenever the footer lists that encoding.
+fn check_dictionaries(bytes: &Bytes, seed: u64) {
+    for chunk in footer(bytes).row_groups().iter().flat_map(|group| group.columns()) {
+        let (first, _) = Header::parse(&bytes[chunk.byte_range().0 as usize..]).unwrap().unwrap();
+        let is_listed = chunk.encodings_mask().is_set(Encoding::RLE_DICTIONARY);
+        assert_eq!(first.kind == Kind::Dictionary, is_listed, "seed {seed}");
+    }
+}
+
 #[test]
 fn a_view_equals_its_filtered_base() {
     let fixture = Fixture::new();
@@ -157,7 +167,7 @@ fn a_view_equals_its_filtered_base() {
 
         let lazy = fixture.view(ViewKind::Lazy, &schema, slice(&base, dead.clone()));
         assert!(is_lazy(&lazy), "seed {seed}");
-        check(&lazy, &format!("seed {seed}"));
+        check_dictionaries(&check(&lazy, &format!("seed {seed}")), seed);
         if seed % 5 == 0 {
             let compact = fixture.view(ViewKind::Compact, &schema, slice(&base, dead));
             check(&compact, &format!("seed {seed}, compact"));

@@ -50,7 +50,7 @@ fn filter_chunk(mut chunk: &[u8], shape: Shape, mask: u32, padding: usize) -> pa
             page.mark_used(&keep, usage)?;
             renumbering = usage.renumbering();
             let (_, filtered) = renumbering.filter(header_of_entries, entries, shape.width)?;
-            assert!(filtered.len() <= entries.len());
+            assert!(filtered.len() <= entries.len().max(Renumbering::MAX_GROWTH));
         }
         let (filtered, out) = page.filter(&keep, &renumbering)?;
         assert!(out.len() <= body.len());
