@@ -15,7 +15,7 @@ pub enum Defect {
     DataNotSynced,
     /// The metadata file that makes a commit is never synced.
     CommitNotSynced,
-    /// A write that must find its name free does not look.
+    /// A commit does not check that its version's name is free.
     NoConflictCheck,
 }
 
@@ -69,13 +69,11 @@ impl Disk {
     }
 
     pub fn put(&mut self, location: &Location, bytes: Bytes, how: Put) -> Result<()> {
-        if how == Put::New
-            && self.files.contains_key(location)
-            && self.defect != Some(Defect::NoConflictCheck)
-        {
+        let number = version_number(location);
+        let unchecked = number.is_some() && self.defect == Some(Defect::NoConflictCheck);
+        if how == Put::New && self.files.contains_key(location) && !unchecked {
             bail!(AlreadyExists, "the name is taken");
         }
-        let number = version_number(location);
         let highest = self.versions.last().and_then(|(last, _)| version_number(last));
         if number > highest {
             self.versions.push((location.clone(), bytes.clone()));

@@ -18,29 +18,33 @@ pub enum Edit {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Model {
-    /// Each key's ordering value, and its row unless it was deleted.
-    keys: BTreeMap<i64, (i64, Option<Row>)>,
+    rows: BTreeMap<i64, Row>,
+    /// The ordering value of each key's last delete.
+    deleted: BTreeMap<i64, i64>,
 }
 
 impl Model {
     pub fn apply(&mut self, edits: &[Edit]) {
         for edit in edits {
-            let (id, ts, row) = match *edit {
-                Edit::Upsert(row) => (row.id, row.ts, Some(row)),
-                Edit::Delete { id, ts } => (id, ts, None),
-            };
-            if self.keys.get(&id).is_none_or(|(stored, _)| ts >= *stored) {
-                self.keys.insert(id, (ts, row));
+            let (Edit::Upsert(Row { id, ts, .. }) | Edit::Delete { id, ts }) = *edit;
+            let stored = self.rows.get(&id).map(|row| row.ts).or(self.deleted.get(&id).copied());
+            match *edit {
+                _ if Some(ts) < stored => {}
+                Edit::Upsert(row) => _ = self.rows.insert(id, row),
+                Edit::Delete { .. } => {
+                    self.rows.remove(&id);
+                    self.deleted.insert(id, ts);
+                }
             }
         }
     }
 
     pub fn drop_partition(&mut self, part: i64) {
-        self.keys.retain(|_, (_, row)| row.is_none_or(|row| row.part != part));
+        self.rows.retain(|_, row| row.part != part);
     }
 
     pub fn rows(&self) -> Vec<Row> {
-        self.keys.values().filter_map(|(_, row)| *row).collect()
+        self.rows.values().copied().collect()
     }
 }
 

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use uuid::Uuid;
 
 use super::audit::{DROPPED_PART, audit};
-use super::disk::Defect;
+use super::disk::{Defect, version_number};
 use super::model::{Edit, Row};
 use super::turns::Turns;
 use super::wire::{Fault, Gate, Op};
@@ -103,8 +103,12 @@ impl Run {
             if roll(30) == 0 {
                 run.world.disk.lock().land_one_in_flight();
             }
-            // Reads far outnumber writes, and their failures are the less interesting.
-            let rate = if op == Op::Write { run.fault_rate } else { run.fault_rate / 4 };
+            // Reads far outnumber writes, and the write that commits is the hardest to get right.
+            let rate = match (op, version_number(location)) {
+                (Op::Write, Some(_)) => run.fault_rate * 5,
+                (Op::Write, None) => run.fault_rate,
+                _ => run.fault_rate / 4,
+            };
             let fault = match (roll(10_000) < rate).then(|| roll(16)) {
                 None => Fault::None,
                 Some(0..3) => Fault::Error,
@@ -197,9 +201,7 @@ impl Actor {
     fn read(&mut self, process: &Process) -> Result<()> {
         let committed = self.run.world.disk.lock().versions.last().unwrap().0.clone();
         let table = process.head.refresh()?;
-        if super::disk::version_number(&table.version().location)
-            < super::disk::version_number(&committed)
-        {
+        if version_number(&table.version().location) < version_number(&committed) {
             bail!(Corrupt, "a read that began after {committed} did not see it");
         }
         let any = self.random.choice(table.snapshots());
