@@ -134,7 +134,7 @@ def test_alter_keeps_values_with_their_columns(tarnfs, warehouse):
     tarnfs.sh("""
         tarnfs alter wh/t rename-column note remark
         tarnfs alter wh/t add-column 'note string'
-        tarnfs alter wh/t drop-column gone
+        tarnfs alter wh/t drop-column gone --cache-dir other-cache
         tarnfs alter wh/t widen-column price 'decimal(12,2)'
         tarnfs alter wh/t widen-column id bigint
         tarnfs alter wh/t widen-column ts bigint
@@ -158,6 +158,7 @@ def test_alter_keeps_values_with_their_columns(tarnfs, warehouse):
     [
         (["widen-column", "ts", "int"], "cannot change"),
         (["drop-column", "id"], "key"),
+        (["rename-column", "part", "value"], "already a column"),
         (["unset", "tarnfs.last-orphan-sweep"], "not a property of tarnfs"),
         (["set", "tarnfs.ordering=absent"], "ordering"),
         (["drop-partition", "part=z"], "no partition part=z; it has part="),

@@ -7,14 +7,16 @@ use crate::maintain::define::{Alteration, alter, parse_property, split_list};
 use crate::maintain::{Filter, drop_partitions};
 use crate::table::iceberg::Head;
 
+// Flags such as --catalog may follow the action as well as precede it.
 #[derive(clap::Args)]
+#[command(mut_args = |arg| if arg.is_positional() { arg } else { arg.global(true) })]
 pub struct Args {
     #[command(flatten)]
     target: TableArgs,
     #[command(subcommand)]
     action: Action,
     /// Check the change and report it, but do not make it
-    #[arg(long, global = true)]
+    #[arg(long)]
     dry_run: bool,
     #[command(flatten)]
     report: Report,

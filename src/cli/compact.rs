@@ -14,8 +14,6 @@ use crate::table::iceberg::Head;
 
 #[derive(clap::Args)]
 pub struct Args {
-    #[command(flatten)]
-    target: TableArgs,
     /// Only this partition, named as its directory is; may be repeated
     #[arg(long, value_name = "COLUMN=VALUE")]
     partition: Vec<Filter>,
@@ -27,6 +25,8 @@ pub struct Args {
     dry_run: bool,
     #[command(flatten)]
     report: Report,
+    #[command(flatten)]
+    target: TableArgs,
 }
 
 pub fn run(args: Args) -> Result<()> {

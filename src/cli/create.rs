@@ -19,8 +19,6 @@ use crate::table::{Contents, Selection, Table};
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    target: TableArgs,
-    #[command(flatten)]
     shape: Shape,
     /// The columns that identify a row; without a key, drops append
     #[arg(long, value_name = "A,B")]
@@ -45,6 +43,8 @@ pub struct Args {
     set: Vec<(String, String)>,
     #[command(flatten)]
     report: Report,
+    #[command(flatten)]
+    target: TableArgs,
 }
 
 #[derive(clap::Args)]
@@ -134,7 +134,7 @@ fn infer(env: &Arc<Env>, path: &Path, args: &Args) -> Result<Schema> {
     let properties = args.set.iter().cloned().chain(version).collect();
     let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
     let input = Input { path: path.to_owned(), name, levels: Vec::new() };
-    input::infer(env, &input, &properties).context(path.display())
+    input::infer(env, &input, &properties)
 }
 
 #[derive(Default)]

@@ -13,8 +13,6 @@ use crate::store::Location;
 
 #[derive(clap::Args)]
 pub struct Args {
-    #[command(flatten)]
-    target: TableArgs,
     /// Expire snapshots older than this, such as 7d [default: the table's retention]
     #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
     older_than: Option<Duration>,
@@ -30,6 +28,8 @@ pub struct Args {
     dry_run: bool,
     #[command(flatten)]
     report: Report,
+    #[command(flatten)]
+    target: TableArgs,
 }
 
 #[derive(Serialize)]

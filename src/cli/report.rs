@@ -11,7 +11,7 @@ use crate::error::Result;
 #[derive(clap::Args)]
 pub struct Report {
     /// Report as one JSON object
-    #[arg(long, global = true)]
+    #[arg(long)]
     json: bool,
 }
 

@@ -81,7 +81,9 @@ impl Orphans {
             }
             if is_version {
                 versions.push(object);
-            } else if object.modified_ms < cutoff_ms && is_leaving(object.location.name()) {
+            } else if object.modified_ms < cutoff_ms
+                && ENDINGS.iter().any(|ending| path.ends_with(ending))
+            {
                 files.push(object.location);
             }
         }
@@ -136,11 +138,6 @@ impl Orphans {
         };
         table.env().parallel(self.unlogged.iter().collect(), check).map(drop)
     }
-}
-
-/// Whether a table's writers make files of this name. A probe tests the store's conditional writes.
-fn is_leaving(name: &str) -> bool {
-    name.starts_with(".probe-") || ENDINGS.iter().any(|ending| name.ends_with(ending))
 }
 
 /// The number that starts `v12.metadata.json` and `00012-UUID.metadata.json`.
