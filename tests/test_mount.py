@@ -10,6 +10,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import CDLL, c_long, c_void_p, string_at
@@ -115,9 +116,18 @@ class Listing:
         return names
 
 
-def test_m4_a_listing_is_the_same_after_seek_and_rewind_while_commits_land(tarnfs, warehouse):
-    create(tarnfs, warehouse / "t", "--partition-by", "id")
-    table = Table(tarnfs.mount(warehouse, "--no-maintenance") / "t")
+@pytest.fixture
+def in_memory():
+    """A directory in which ten thousand synced files cost no more than writing them."""
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as directory:
+        yield Path(directory)
+
+
+def test_m4_a_listing_is_the_same_after_seek_and_rewind_while_commits_land(in_memory, tarnfs):
+    create(tarnfs, in_memory / "wh/t", "--partition-by", "id")
+    table = Table(
+        tarnfs.mount(in_memory / "wh", "--no-maintenance", "--cache-dir", in_memory / "c") / "t"
+    )
     (table.inbox / "a.csv").write_text(batch(*range(0, 20_000, 2)))
     listing = Listing(table.path / "current")
     head = listing.read(3_000)
@@ -135,7 +145,7 @@ def test_m4_a_listing_is_the_same_after_seek_and_rewind_while_commits_land(tarnf
     assert "id=10001" in os.listdir(table.path / "current")
 
     # The kernel is made to forget files beyond their share of the memory limit: 4,096 of 64 MiB.
-    small = tarnfs.mount(warehouse, "--memory-limit", "64MiB", "--no-maintenance")
+    small = tarnfs.mount(in_memory / "wh", "--no-maintenance", "--memory-limit", "64MiB")
     flat = small / "t/current.flat"
     assert all((flat / name).stat().st_size for name in os.listdir(flat)[:6_000])
     wait_for(lambda: 4_096 <= small.metric("inodes") < 4_200, "inodes to be forgotten")
