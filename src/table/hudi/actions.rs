@@ -6,10 +6,11 @@ use std::sync::Arc;
 
 use arrow::array::AsArray;
 use iceberg::spec::{NestedField, PrimitiveType, Schema};
-use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Deserializer};
 
 use super::listing::Name;
+use super::schema::version_id;
 use super::wire::avro;
 use crate::env::Env;
 use crate::error::{Context, ErrorKind, Result, bail};
@@ -44,7 +45,15 @@ pub struct Commit {
 #[serde(default)]
 struct Extra {
     schema: Option<Arc<str>>,
-    latest_schema: Option<Arc<str>>,
+    #[serde(deserialize_with = "version_of")]
+    latest_schema: Option<i64>,
+}
+
+/// Keeps only the version of a schema that is given as text, since its history has the rest.
+fn version_of<'de, D: Deserializer<'de>>(text: D) -> Result<Option<i64>, D::Error> {
+    let text = Option::<String>::deserialize(text)?.filter(|text| !text.is_empty());
+    let schema = text.map(|text| serde_json::from_str(&text)).transpose();
+    Ok(schema.map_err(serde::de::Error::custom)?.as_ref().map(version_id))
 }
 
 /// A file that a commit wrote or appended to.
@@ -73,17 +82,12 @@ impl Commit {
         Ok(commit)
     }
 
-    /// Shares its schemas with an earlier commit that has the same, as nearly all do.
-    pub fn share_schemas(&mut self, earlier: &Self) {
-        let (Some(ours), Some(theirs)) = (&mut self.extra_metadata, &earlier.extra_metadata) else {
-            return;
-        };
-        for (ours, theirs) in
-            [(&mut ours.schema, &theirs.schema), (&mut ours.latest_schema, &theirs.latest_schema)]
+    /// Shares its schema with an earlier commit that has the same, as nearly all do.
+    pub fn share_schema(&mut self, earlier: &Self) {
+        if let (Some(ours), Some(theirs)) = (&mut self.extra_metadata, &earlier.extra_metadata)
+            && ours.schema == theirs.schema
         {
-            if ours == theirs {
-                ours.clone_from(theirs);
-            }
+            ours.schema.clone_from(&theirs.schema);
         }
     }
 
@@ -114,9 +118,9 @@ impl Commit {
         self.extra_metadata.as_ref()?.schema.as_deref().filter(|schema| schema.starts_with('{'))
     }
 
-    /// The schema with column ids that Hudi keeps once `hoodie.schema.on.read.enable` is set.
-    pub fn internal_schema(&self) -> Option<&str> {
-        self.extra_metadata.as_ref()?.latest_schema.as_deref().filter(|schema| !schema.is_empty())
+    /// Its place in the history that Hudi keeps once `hoodie.schema.on.read.enable` is set.
+    pub fn schema_version(&self) -> Option<i64> {
+        self.extra_metadata.as_ref()?.latest_schema
     }
 }
 

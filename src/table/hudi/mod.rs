@@ -64,7 +64,7 @@ impl HudiTable {
         let timeline = read_timeline(&env, &config, &root)?;
         let commits = read_commits(&env, &timeline, earlier)?;
         let partitions = list_files(&env, &root, &timeline, &commits, earlier)?;
-        let evolves = commits.iter().any(|commit| commit.internal_schema().is_some());
+        let evolves = commits.iter().any(|commit| commit.schema_version().is_some());
         let evolution = evolves.then(|| Evolution::read(&env, &root, &timeline)).transpose()?;
         let mut hasher = Xxh3::new();
         (timeline.fingerprint(), &config).hash(&mut hasher);
@@ -265,7 +265,7 @@ fn read_commits(
         };
         for mut commit in env.parallel_io(writes.iter().collect(), read)? {
             if let (Some(commit), Some(before)) = (Arc::get_mut(&mut commit), commits.last()) {
-                commit.share_schemas(before);
+                commit.share_schema(before);
             }
             commits.push(commit);
         }

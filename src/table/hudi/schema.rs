@@ -196,10 +196,9 @@ impl Evolution {
     }
 
     /// The schema under which an instant wrote: the one that its commit records, if known.
-    pub fn version(&self, instant: &str, recorded: Option<&str>) -> Option<&Version> {
+    pub fn version(&self, instant: &str, recorded: Option<i64>) -> Option<&Version> {
         let first = self.0.values().next()?;
-        let recorded = recorded.and_then(|json| serde_json::from_str(json).ok());
-        let at = recorded.as_ref().map(version_id).filter(|id| self.0.contains_key(id));
+        let at = recorded.filter(|id| self.0.contains_key(id));
         let at = at.unwrap_or(instant.parse().unwrap_or(i64::MAX));
         Some(self.0.range(..=at).next_back().map_or(first, |(_, version)| version))
     }
@@ -210,7 +209,7 @@ pub fn mapping(version: Option<&Version>) -> Mapping {
     Mapping::Name(version.map(|version| version.names.clone()))
 }
 
-fn version_id(schema: &Value) -> i64 {
+pub fn version_id(schema: &Value) -> i64 {
     schema["version_id"].as_i64().unwrap_or(0)
 }
 

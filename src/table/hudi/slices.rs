@@ -80,7 +80,7 @@ impl HudiTable {
 
     fn mapping(&self, instant: &str) -> Mapping {
         let commit = self.timeline.write(instant).and(self.timeline.rank(instant));
-        let recorded = commit.and_then(|rank| self.commits.get(rank)?.internal_schema());
+        let recorded = commit.and_then(|rank| self.commits.get(rank)?.schema_version());
         schema::mapping(self.evolution.version(instant, recorded))
     }
 
@@ -152,7 +152,7 @@ impl HudiTable {
             }
             return Columns::new(None, None, &self.config);
         };
-        let version = self.evolution.version(&write.instant, commit.internal_schema());
+        let version = self.evolution.version(&write.instant, commit.schema_version());
         Columns::new(commit.schema(), version, &self.config)
     }
 }

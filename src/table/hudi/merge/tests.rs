@@ -27,9 +27,8 @@ fn merge(
     records: Vec<Vec<(&str, Value)>>,
     fill: Fill,
 ) -> Merge {
-    let json = format!(
-        r#"{{"type":"record","name":"r","fields":[{{"name":"id","type":"long"}},{{"name":"ts","type":"long"}},{more_fields}]}}"#
-    );
+    let keys = r#"{"name":"id","type":"long"},{"name":"ts","type":"long"}"#;
+    let json = format!(r#"{{"type":"record","name":"r","fields":[{keys},{more_fields}]}}"#);
     let schema = apache_avro::Schema::parse_str(&json).unwrap();
     let mut content = [3, records.len() as u32].map(u32::to_be_bytes).concat();
     for record in records {
