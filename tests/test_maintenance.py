@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import pyarrow.parquet as pq
@@ -35,6 +36,14 @@ def churned(tarnfs, location, *flags, **properties):
 
 def live_files(table, minio=None):
     return list(pyiceberg_table(table.location, minio).scan().plan_files())
+
+
+@contextmanager
+def edited_metadata(table):
+    newest = Path(metadata_file(table.location))
+    metadata = json.loads(newest.read_text())
+    yield metadata
+    newest.write_text(json.dumps(metadata))
 
 
 def age(paths, days):
@@ -130,6 +139,30 @@ def test_expire_deletes_exactly_what_its_dry_run_listed_and_leaves_no_orphan(tar
     assert table("verify")["problems"] == []
 
 
+def test_expire_follows_the_retention_that_another_engine_gave_its_refs(tarnfs, warehouse):
+    table = churned(tarnfs, warehouse / "t")
+    table("compact")
+    table.put([(0, "a", 9, "last")])
+    ids = [int(line["id"]) for line in table.history()]
+    statistics = plant(warehouse / "t/metadata/first.stats")
+    with edited_metadata(table) as metadata:
+        metadata["refs"] |= {
+            "audit": {"type": "branch", "snapshot-id": ids[2], "min-snapshots-to-keep": 2},
+            "brief": {"type": "tag", "snapshot-id": ids[3], "max-ref-age-ms": 1},
+        }
+        sizes = {"file-size-in-bytes": 15, "file-footer-size-in-bytes": 1, "blob-metadata": []}
+        metadata["statistics"] = [
+            {"snapshot-id": ids[0], "statistics-path": str(statistics)} | sizes
+        ]
+
+    report = table("expire", *EVERYTHING)
+    assert (report["snapshots"], report["refs"]) == ([str(ids[0]), str(ids[3])], ["brief"])
+    stored = pyiceberg_table(table.location)
+    assert (sorted(stored.refs()), stored.metadata.statistics) == (["audit", "main"], [])
+    assert not statistics.exists()
+    assert table("verify")["problems"] == []
+
+
 def test_grace_and_gc_enabled_hold_expiry_back(tarnfs, warehouse):
     table = churned(tarnfs, warehouse / "t", tarnfs__grace="1h")
     report = table("expire", *EVERYTHING)
@@ -194,11 +227,9 @@ def test_c6_expiry_in_a_copy_is_refused(tarnfs, warehouse):
 
 def test_c6_expiry_leaves_files_that_the_table_names_elsewhere(tarnfs, warehouse):
     table = churned(tarnfs, warehouse / "t", tarnfs__orphan_age="0s")
-    newest = Path(metadata_file(table.location))
-    metadata = json.loads(newest.read_text())
-    named = shutil.move(metadata["snapshots"][0]["manifest-list"], warehouse / "list.avro")
-    metadata["snapshots"][0]["manifest-list"] = str(named)
-    newest.write_text(json.dumps(metadata))
+    with edited_metadata(table) as metadata:
+        named = shutil.move(metadata["snapshots"][0]["manifest-list"], warehouse / "list.avro")
+        metadata["snapshots"][0]["manifest-list"] = str(named)
     shutil.move(warehouse / "t/data/part=a", warehouse / "linked")
     (warehouse / "t/data/part=a").symlink_to(warehouse / "linked")
     table("compact", "--allow-path", warehouse)
