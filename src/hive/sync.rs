@@ -114,8 +114,10 @@ impl Worker {
             !seen.contains(*path) && !unreadable.iter().any(|it| path.starts_with(it))
         };
         for path in self.registered.keys().filter(is_gone).cloned().collect::<Vec<_>>() {
-            self.registered.remove(&path);
             let outcome = self.registration(&path).remove();
+            if outcome.is_ok() {
+                self.registered.remove(&path);
+            }
             self.report(path, outcome);
         }
     }

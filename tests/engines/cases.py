@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from pathlib import Path
+from uuid import UUID
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -42,6 +43,17 @@ def hostile_names(tarnfs: Tarnfs, table: Path, names: list[str]) -> pa.Table:
 def partition_values(tarnfs: Tarnfs, table: Path, values: list[str | None]) -> pa.Table:
     contents = pa.table({"id": range(len(values) + 1), "k": [values[0], *values]})
     return load(tarnfs, table, contents, "--partition-by", "k")
+
+
+def types_hive_lacks(tarnfs: Tarnfs, table: Path) -> pa.Table:
+    """The rows as `ddl` declares them: with other types, and the levels as text."""
+    columns = "id int, t time, u uuid, f fixed(2), at timestamptz"
+    tarnfs("create", table, "--columns", columns, "--key=id", "--partition-by=at,bucket(1,id)")
+    row = f"00:00:01,{UUID(int=7)},beef,2025-01-15T10:30:00Z"
+    tarnfs("put", table, "-", stdin=f"id,t,u,f,at\n0,{row}\n1,{row}\n")
+    tarnfs("put", "--delete", table, "-", stdin="id\n0\n")
+    inside = {"id": 1, "t": 1_000_000, "u": UUID(int=7).bytes, "f": b"\xbe\xef"}
+    return pa.Table.from_pylist([inside | {"at": "2025-01-15 10:30:00", "id_bucket": "0"}])
 
 
 def foreign_pages(tarnfs: Tarnfs, table: Path) -> Orders:

@@ -26,6 +26,7 @@ class MySql:
 @contextmanager
 def mysql(home: Path) -> Iterator[MySql]:
     port = free_port()
+    home.mkdir()
     server = [str(installed("mysql") / "bin/mysqld"), "--no-defaults", f"--datadir={home}/data"]
     server.append(f"--user={getpass.getuser()}")
     subprocess.run([*server, "--initialize-insecure"], check=True)

@@ -113,7 +113,8 @@ def test_another_clients_namespaces_and_commits_appear(tarnfs, rest, rest_wareho
     theirs.delete("n = 1")
     wait_for(lambda: len(read_views(table / "current")) == 2, "the other client's delete")
     other.drop_table(theirs.name())
-    wait_for(lambda: not (table / "current").exists(), "the table to go")
+    wait_for(lambda: os.listdir(mount / "eu/north") == [], "the table to go")
+    wait_for(lambda: tarnfs.run("ddl", table, "--dialect=trino").returncode, "reads to fail")
 
 
 def test_oauth_credentials_are_exchanged_and_never_shown(tarnfs, rest, rest_warehouse):

@@ -78,6 +78,12 @@ def test_v3_hostile_names_and_values_come_back(tarnfs, warehouse, spark, tmp_pat
         assert collect(frame) == rows(contents), name
 
 
+def test_types_that_hive_lacks_read_as_declared(tarnfs, warehouse, spark):
+    expected = cases.types_hive_lacks(tarnfs, warehouse / "t")
+    frame = declare(tarnfs, spark, tarnfs.mount(warehouse) / "t", "spark", "types")
+    assert collect(frame) == rows(expected)
+
+
 @pytest.mark.parametrize("levels", [[], ["dt"]], ids=["plain", "partitioned"])
 def test_a_job_that_writes_into_an_inbox_is_one_commit(tarnfs, warehouse, spark, levels):
     source, copy = Orders(tarnfs, warehouse / "source"), Orders(tarnfs, warehouse / "copy")

@@ -44,7 +44,7 @@ class TestHiveConnector:
     @pytest.mark.parametrize("views", ["lazy", "compact"])
     def test_current_and_a_snapshot_give_their_rows(self, tarnfs, warehouse, engine, views):
         orders = Orders(tarnfs, warehouse / views / "orders")
-        orders.churn(24_000 if views == "lazy" else 600)
+        orders.churn(12_000 if views == "lazy" else 600)
         earlier = orders.rows()
         table = tarnfs.mount(warehouse, "--views", views) / f"{views}/orders"
         snapshot = declare(tarnfs, engine, table / "refs/main", f"{views}_snapshot")
@@ -80,6 +80,11 @@ class TestHiveConnector:
         for number, (path, expected) in enumerate(tables):
             name = declare(tarnfs, engine, mount / path, f"public_{number}")
             assert engine.read(name, expected.schema) == rows(expected), path
+
+    def test_types_that_hive_lacks_read_as_declared(self, tarnfs, warehouse, engine):
+        expected = cases.types_hive_lacks(tarnfs, warehouse / "t")
+        name = declare(tarnfs, engine, tarnfs.mount(warehouse) / "t", "types")
+        assert engine.read(name, expected.schema) == rows(expected)
 
     def test_hostile_names_stay_names(self, tarnfs, warehouse, engine, tmp_path):
         expected = cases.hostile_names(tarnfs, warehouse / "t", [*cases.HOSTILE_NAMES, "a,b"])

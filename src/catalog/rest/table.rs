@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use iceberg::spec::MAIN_BRANCH;
+use iceberg::spec::{MAIN_BRANCH, PartitionSpec, TableMetadataBuilder};
 use iceberg::{TableRequirement, TableUpdate};
 use parking_lot::Mutex;
 use serde::Deserialize;
@@ -46,6 +46,19 @@ impl RestTable {
         Self { session, roots, url, identifier, tagged: Mutex::default() }
     }
 
+    /// Java's server wants a new partitioning, and its fields, to come with their ids.
+    fn number_new_spec(&self, base: &Version, updates: &mut [TableUpdate]) -> Result<()> {
+        let added = updates.iter().position(|it| matches!(it, TableUpdate::AddSpec { .. }));
+        if let Some(index) = added {
+            let chosen = TableUpdate::SetDefaultSpec { spec_id: TableMetadataBuilder::LAST_ADDED };
+            let trial = [&updates[..=index], &[chosen]].concat();
+            let next = base.apply(&self.roots.env, trial, base.location.clone())?;
+            let spec = PartitionSpec::clone(next.metadata.default_partition_spec()).into_unbound();
+            updates[index] = TableUpdate::AddSpec { spec };
+        }
+        Ok(())
+    }
+
     fn is_stale(&self, base: &Version) -> Result<bool> {
         Ok(self.load(Some(base))?.location != base.location)
     }
@@ -69,13 +82,14 @@ impl Pointer for RestTable {
         Ok(version)
     }
 
-    fn swap(&self, base: &Version, updates: Vec<TableUpdate>) -> Result<Version> {
+    fn swap(&self, base: &Version, mut updates: Vec<TableUpdate>) -> Result<Version> {
         // No requirement can say that nobody has tagged a snapshot since, so look just before.
         let expires =
             updates.iter().any(|update| matches!(update, TableUpdate::RemoveSnapshots { .. }));
         if expires && self.is_stale(base)? {
             bail!(Conflict, "another writer committed first");
         }
+        self.number_new_spec(base, &mut updates)?;
         let requirements = requirements(base, &updates);
         let request = json!({"identifier": self.identifier, "requirements": requirements, "updates": updates});
         match self.session.post(&self.url, &request) {
