@@ -75,6 +75,8 @@ fn csv_that_may_have_lost_or_shifted_values_is_refused() {
             ("1,,\nid,name,dt\n2,Bob,", "!looks like a row"),
             ("id\n1\nid,name\n2,Bob", "!line 2: \"1\" looks like a row"),
             ("name,id\nAnn,1\nid,name,dt\n2,Bob,", "!line 2: \"Ann,1\" looks like a row"),
+            ("id,name\nname,name", "!line 2, column id"),
+            ("id,name\n1,a\n\"Name\",ID\n2,3", "!looks like the header of another file"),
             ("id,name,Name\n1,a,b", "!\"Name\" is given twice"),
             ("id,nmae\n1,a", "!line 2: the table has no column \"nmae\""),
             ("name\na", "!line 2, column id: the key is missing"),

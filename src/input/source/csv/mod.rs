@@ -177,6 +177,14 @@ fn block(text: &Arc<String>, reader: &mut Reader, layout: &Layout) -> Result<Blo
         if is_blank(text.as_bytes(), &record, quotes_all) || (width > 1 && is_header()) {
             continue;
         }
+        if width > 1 && is_other_header(text.as_bytes(), &record, &layout.header) {
+            bail!(
+                Invalid,
+                "line {}: {} looks like the header of another file; drop each file alone",
+                record.line,
+                shown(&String::from_utf8_lossy(written))
+            );
+        }
         if record.spans.len() != width {
             fit(&mut record, written, &layout.header)?;
         }
@@ -190,6 +198,20 @@ fn block(text: &Arc<String>, reader: &mut Reader, layout: &Layout) -> Result<Blo
     });
     let (rows, lines) = (lines.len(), Lines::listed("line", &lines));
     Ok(Block { columns: layout.header.columns(cells.collect(), &lines)?, rows, lines })
+}
+
+/// Whether a record has the header's names in another order or spelling. The rows beneath it
+/// would be read under the wrong columns.
+#[inline]
+fn is_other_header(text: &[u8], record: &Record, header: &Header) -> bool {
+    let fields = || {
+        let fields = record.spans.iter().map(|span| bytes(text, span));
+        fields.map(|field| field.strip_prefix("\u{feff}".as_bytes()).unwrap_or(field).trim_ascii())
+    };
+    let is_name = |field: &[u8], name: &String| field.eq_ignore_ascii_case(name.as_bytes());
+    // Nearly every row is turned away by its first field.
+    fields().all(|field| header.names.iter().any(|name| is_name(field, name)))
+        && header.names.iter().all(|name| fields().any(|field| is_name(field, name)))
 }
 
 /// A record may leave out only columns with no name. Anything else means that values have

@@ -1,5 +1,6 @@
 //! Parquet from any writer. Each row group is a part.
 
+mod index;
 mod pages;
 mod types;
 
@@ -15,6 +16,7 @@ use parquet::file::metadata::{ColumnChunkMetaData, ParquetMetaData, RowGroupMeta
 use parquet::file::serialized_reader::SerializedPageReader;
 use parquet::schema::types::ColumnDescPtr;
 
+use self::index::RangeIndex;
 use self::pages::Pages;
 use super::Source;
 use crate::error::{Result, bail};
@@ -39,11 +41,12 @@ pub fn open(path: &Path, size: u64) -> Result<Source> {
         let part: Stream<Block> = Box::new(std::iter::once(Ok(block)));
         return Ok(Source::of(Box::new(std::iter::once(Ok(part)))));
     }
+    let index = RangeIndex::of(metadata.metadata().file_metadata(), footer.rows);
     let mut next_row = 1;
     let parts = (0..metadata.metadata().num_row_groups()).map(move |group| {
         let first_row = next_row;
         next_row += metadata.metadata().row_group(group).num_rows() as u64;
-        blocks(&file, &metadata, group, first_row..next_row)
+        blocks(&file, &metadata, index.clone(), group, first_row..next_row)
     });
     Ok(Source::of(Box::new(parts)))
 }
@@ -66,6 +69,7 @@ fn check_limits(metadata: &ParquetMetaData, size: u64) -> Result<()> {
 fn blocks(
     file: &Pages,
     metadata: &ArrowReaderMetadata,
+    index: Option<RangeIndex>,
     group: usize,
     mut rows: std::ops::Range<u64>,
 ) -> Result<Stream<Block>> {
@@ -77,7 +81,10 @@ fn blocks(
     let metadata = metadata.clone();
     Ok(stream(move || match reader.next().transpose()? {
         Some(batch) if batch.num_rows() as u64 <= rows.end - rows.start => {
-            let block = block(&batch, &metadata, rows.start);
+            let mut block = block(&batch, &metadata, rows.start);
+            block
+                .columns
+                .extend(index.iter().map(|index| index.column(rows.start - 1, block.rows)));
             rows.start += block.rows as u64;
             Ok(Some(block))
         }
