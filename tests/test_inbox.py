@@ -173,6 +173,22 @@ def test_d1_a_clean_exit_with_threads_running_is_no_kill(tarnfs, table):
     assert (len(table.history()), table.kept()) == (4, [])
 
 
+@pytest.mark.parametrize("flags", ["-aP", "--partial", "--inplace"])
+def test_d2_an_interrupted_rsync_that_keeps_its_half_commits_nothing(table, tmp_path, flags):
+    # Every cut of this file's last field is a valid file.
+    (tmp_path / "big.csv").write_text(batch(1, v="x" * 8_000_000))
+    command = ["rsync", "-q", flags, "--bwlimit=300", tmp_path / "big.csv", table.inbox]
+    with subprocess.Popen(command, start_new_session=True) as rsync:
+        wait_for(
+            lambda: any(file.stat().st_size for file in table.inbox.glob("*big.csv*")),
+            "rsync to write",
+        )
+        os.killpg(rsync.pid, signal.SIGTERM)
+    wait_for(lambda: table.kept() or table.history(), "rsync to give up")
+    assert (table.history(), table.kept()) == ([], ["big.csv"])
+    assert "was interrupted" in table.reason("big.csv")
+
+
 def test_d2_a_staged_file_whose_writer_was_killed_is_refused_at_its_rename(tarnfs, table):
     tarnfs.sh("(cat a.csv; kill -9 $BASHPID) > $IN/.a || true")
     assert table.waiting() == [".a"]
@@ -298,6 +314,12 @@ def test_a_committed_name_answers_its_writer_and_commits_no_second_time(table):
 def test_the_same_name_again_is_a_new_drop(tarnfs, table, tool):
     tarnfs.sh(f"for n in 1 2 3; do {tool} a.csv $IN/; done")
     assert table.sources() == [["a.csv"]] * 3
+
+
+def test_a_pandas_index_that_is_only_in_the_footer_is_a_column(table):
+    frame = pd.DataFrame({"v": list("abc")}, index=pd.RangeIndex(9, 3, -2, name="id"))
+    frame.to_parquet(table.inbox / "a.parquet", row_group_size=2)
+    assert table.column() == {9: "a", 7: "b", 5: "c"}
 
 
 def test_d16_pandas_and_duckdb_commit_once_each_time(table):

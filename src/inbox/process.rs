@@ -30,13 +30,11 @@ impl Caller {
     /// Whether a signal that asks it to stop is waiting for its call to return, if that can be seen.
     pub fn is_told_to_stop(self) -> Option<bool> {
         use Signal::{SIGHUP, SIGINT, SIGKILL, SIGQUIT, SIGTERM};
-        let is_pending =
-            |process: &Process, signal| process.pending & (1 << (signal as u32 - 1)) != 0;
         // A signal that has no handler and is fatal shows as SIGKILL.
         Process::of(self.thread).map(|process| {
             [SIGHUP, SIGINT, SIGKILL, SIGQUIT, SIGTERM]
                 .iter()
-                .any(|signal| is_pending(&process, *signal))
+                .any(|signal| includes(process.pending, *signal))
         })
     }
 }
@@ -52,6 +50,7 @@ pub struct Process {
     pub is_ending: bool,
     thread: u32,
     pending: u64,
+    ignored: u64,
 }
 
 impl Process {
@@ -75,6 +74,7 @@ impl Process {
             is_ending: field("VmSize").is_none(),
             thread,
             pending: signals("SigPnd")? | signals("ShdPnd")?,
+            ignored: signals("SigIgn")?,
         })
     }
 
@@ -87,7 +87,7 @@ impl Process {
     /// How it failed, if it is exiting and did.
     pub fn failure(&self) -> Option<String> {
         if !self.is_ending {
-            return None;
+            return self.is_rsync_giving_up().then(|| "was interrupted".to_owned());
         }
         let stat = fs::read(format!("/proc/{}/stat", self.thread)).ok()?;
         let stat = String::from_utf8_lossy(&stat);
@@ -106,6 +106,16 @@ impl Process {
         }
     }
 
+    /// With `--partial` or `--inplace`, an rsync that is interrupted or loses its peer closes the
+    /// half that it has and gives it the final name. Its exit routine first ignores these two
+    /// signals, which it otherwise handles.
+    fn is_rsync_giving_up(&self) -> bool {
+        self.program == "rsync"
+            && [Signal::SIGUSR1, Signal::SIGUSR2]
+                .iter()
+                .all(|signal| includes(self.ignored, *signal))
+    }
+
     fn is_private(&self) -> bool {
         let link = fs::read_link(format!("/proc/{}/cwd", self.thread));
         link.is_err_and(|error| error.kind() == ErrorKind::PermissionDenied)
@@ -117,6 +127,10 @@ impl Process {
             && ![self.id, self.parent].contains(&first.id)
             && self.id != first.parent
     }
+}
+
+fn includes(signals: u64, signal: Signal) -> bool {
+    signals & (1 << (signal as u32 - 1)) != 0
 }
 
 /// The ids of all processes.
