@@ -118,6 +118,20 @@ def test_d4_the_last_of_tied_rows_wins_before_and_after_compaction(table):
     table.holds((1, 5, "d"), (2, 5, "c"))
 
 
+def test_an_ordering_value_of_nan_refuses_the_file(table):
+    table.create("id bigint, ts double", *ORDERED)
+    with pytest.raises(subprocess.CalledProcessError):
+        table.drop("id,ts\n1,1\n2,NaN\n")
+    (reason,) = (table.mount / "t/rejected").glob("*.error")
+    assert "line 3, column ts: the ordering value is NaN" in reason.read_text()
+
+
+def test_a_partition_value_of_zero_keeps_its_sign(table):
+    table.create("id bigint, f double", "--key", "id", "--partition-by", "f")
+    table.drop("id,f\n1,-0.0\n2,0.0\n")
+    assert [str(value) for value in table.read().sort_by("id")["f"].to_pylist()] == ["-0.0", "0.0"]
+
+
 def test_d5_a_delete_obeys_ordering_and_is_remembered(table):
     table.create("id bigint, ts bigint", *ORDERED, "--set", "tarnfs.grace=0s")
     table.drop("id,ts\n1,10\n2,10\n")

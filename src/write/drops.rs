@@ -180,6 +180,13 @@ impl Reader {
             if let Some((row, column)) = unusable_key(&reader.shape.keys, &rows.batch) {
                 bail!(Invalid, "{name}: {}: the key column {column} is NaN", rows.lines.name(row));
             }
+            // NaN sorts above every number, so no later row could replace one that had it.
+            if let Some(place) = reader.shape.keys.ordering
+                && let Some(row) = first_nan(rows.batch.column(place))
+            {
+                let (line, column) = (rows.lines.name(row), &reader.shape.keys.field(place).name);
+                bail!(Invalid, "{name}: {line}, column {column}: the ordering value is NaN");
+            }
             reader.mark(&rows.batch, &rows.present, rows.deletes, &mut ordinal)
         }))
     }
@@ -301,24 +308,18 @@ fn unusable_key<'a>(keys: &'a Keys, batch: &RecordBatch) -> Option<(usize, &'a s
     keys.key.iter().find_map(|&place| {
         let column = batch.column(place);
         let null = column.nulls().filter(|nulls| nulls.null_count() > 0);
-        let float = || {
-            column
-                .as_primitive_opt::<Float32Type>()?
-                .values()
-                .iter()
-                .position(|value| value.is_nan())
-        };
-        let double = || {
-            column
-                .as_primitive_opt::<Float64Type>()?
-                .values()
-                .iter()
-                .position(|value| value.is_nan())
-        };
-        let row = null
-            .and_then(|nulls| nulls.iter().position(|valid| !valid))
-            .or_else(float)
-            .or_else(double)?;
+        let null = null.and_then(|nulls| nulls.iter().position(|valid| !valid));
+        let row = null.or_else(|| first_nan(column))?;
         Some((row, keys.field(place).name.as_str()))
     })
+}
+
+fn first_nan(column: &ArrayRef) -> Option<usize> {
+    match column.as_primitive_opt::<Float32Type>() {
+        Some(floats) => floats.iter().position(|value| value.is_some_and(f32::is_nan)),
+        None => {
+            let doubles = column.as_primitive_opt::<Float64Type>()?;
+            doubles.iter().position(|value| value.is_some_and(f64::is_nan))
+        }
+    }
 }

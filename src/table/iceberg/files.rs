@@ -170,7 +170,8 @@ impl IcebergTable {
             {
                 return Ok(Arc::clone(known));
             }
-            let place = match places.entry((entry.spec_id, entry.partition.clone())) {
+            let signs = FileEntry::signs(&entry.partition);
+            let place = match places.entry((entry.spec_id, entry.partition.clone(), signs)) {
                 Entry::Occupied(known) => known.into_mut(),
                 Entry::Vacant(new) => {
                     new.insert(layout.place(self.spec(entry.spec_id)?, &entry.partition)?)

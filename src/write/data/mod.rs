@@ -30,7 +30,7 @@ use super::{Uncommitted, number_property};
 use crate::error::Result;
 use crate::store::Location;
 use crate::stored::{self, ROW_GROUP_BYTES, ROW_GROUP_ROWS, StoredFile};
-use crate::table::iceberg::{IcebergTable, NewFile};
+use crate::table::iceberg::{FileEntry, IcebergTable, NewFile};
 
 /// In a data file's footer, what its rows are in order of.
 const SORTED_BY: &str = "tarnfs.sorted-by";
@@ -172,7 +172,9 @@ impl<'a> DataWriter<'a> {
         let batch = RecordBatch::try_new(self.layout.arrow.clone(), columns.cloned().collect())?;
         let row_bytes = (size_of_rows(&batch) / batch.num_rows().max(1)).max(1);
         for (partition, mut rows) in self.layout.partitioner.runs(&batch)? {
-            if partition != self.partition {
+            if partition != self.partition
+                || FileEntry::signs(&partition) != FileEntry::signs(&self.partition)
+            {
                 self.end_partition()?;
                 self.partition = partition;
             }
