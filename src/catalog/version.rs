@@ -160,7 +160,7 @@ impl Version {
             format_version,
             altered: self.altered,
             stamp: None,
-            encoded: Arc::default(),
+            encoded: self.encoded.clone(),
         })
     }
 
