@@ -29,5 +29,8 @@ mod warehouse;
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> std::process::ExitCode {
+    // The allocator asks for huge pages, and buffers here are short-lived: zeroing 2 MiB for
+    // each took a quarter of a scan's CPU time. Where this is refused, only speed is lost.
+    let _ = nix::sys::prctl::set_thp_disable(true);
     cli::main()
 }
