@@ -37,7 +37,9 @@ class Figure:
     def row(self, peak_bytes: int) -> str:
         ratio = self.ours / self.theirs
         met = "" if self.target is None else "yes" if ratio <= self.target else "**no**"
-        ours, theirs = (f"{float(f'{n:.3g}'):g} {self.unit}" for n in (self.ours, self.theirs))
+        ours, theirs = (
+            f"{n:{'.3g' if n < 100 else '.0f'}} {self.unit}".strip() for n in (self.ours, self.theirs)
+        )
         cells = [self.work, ours, self.peer, theirs, f"{ratio:.2f}", self.target or "", met]
         return "| " + " | ".join(map(str, [*cells, peak_bytes >> 20 or ""])) + " |"
 

@@ -97,10 +97,10 @@ def compact(rig: Rig) -> Iterator[Figure]:
 
 
 def large_drops(rig: Rig) -> Iterator[Figure]:
-    # Scale 7 is 5.4 GB as CSV. Its keys are scrambled, so that it must be sorted on disk.
+    # Two thirds of scale 10 is 5.2 GB as CSV. Its keys are scrambled, so that it must be sorted on disk.
     scrambled = "SELECT * REPLACE (l_orderkey * 7919 % 100000007 AS l_orderkey) FROM"
     for work, query, suffix, flags in [
-        ("a 5 GB CSV", f"{scrambled} {quoted(rig.source(7))}", ".csv", []),
+        ("a 5 GB CSV", f"{scrambled} {quoted(rig.source(10))} WHERE l_orderkey < 4e7", ".csv", []),
         (
             "a drop across 2,526 partitions",
             f"FROM {quoted(rig.source(1))}",
