@@ -54,6 +54,12 @@ pub trait Pointer: Send + Sync {
     /// `OutcomeUnknown` that only a later [`Pointer::load`] can tell.
     fn swap(&self, base: &Version, updates: Vec<TableUpdate>) -> Result<Version>;
 
+    /// Makes durable what [`Pointer::load`] has shown. A commit that is known only by having been
+    /// seen is acknowledged after this. A catalog server shows nothing that is not durable.
+    fn sync(&self) -> Result<()> {
+        Ok(())
+    }
+
     /// Why a swap would not be safe here, and what to do about it.
     fn read_only(&self, version: &Version) -> Option<String>;
 }

@@ -92,6 +92,10 @@ impl Backend for Local {
         if_present(fs::remove_file(path(location))).map(drop)
     }
 
+    fn sync(&self, directory: &Location) -> Result<()> {
+        Ok(sync_directory(path(directory))?)
+    }
+
     fn object_store(&self) -> Result<Arc<dyn ObjectStore>> {
         Ok(Arc::new(object_store::local::LocalFileSystem::new()))
     }
@@ -151,7 +155,7 @@ impl Drop for NewFile {
 }
 
 /// Makes a directory's entries durable.
-pub fn sync_directory(directory: &Path) -> io::Result<()> {
+fn sync_directory(directory: &Path) -> io::Result<()> {
     File::open(directory)?.sync_all()
 }
 

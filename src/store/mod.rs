@@ -21,7 +21,6 @@ use parking_lot::Mutex;
 use tokio::runtime::{Builder, Runtime};
 
 pub use connect::redact;
-pub use local::sync_directory;
 pub use location::Location;
 
 use crate::error::{Context, ErrorKind, Result, err};
@@ -73,6 +72,10 @@ pub trait Backend: Send + Sync {
     fn create(&self, location: &Location) -> Result<Box<dyn Sink>>;
     /// Deleting a file that is already gone succeeds.
     fn delete(&self, location: &Location) -> Result<()>;
+    /// Makes the names in a directory durable. Only a disk shows a file before it is.
+    fn sync(&self, _directory: &Location) -> Result<()> {
+        Ok(())
+    }
     /// The same store, for a library that does its own reading.
     fn object_store(&self) -> Result<Arc<dyn ObjectStore>> {
         Err(err!(Unsupported, "this store cannot hold Delta tables"))
@@ -160,6 +163,11 @@ impl Store {
     /// the retry met our own file, so a caller that must know reads it back.
     pub fn put_new(&self, location: &Location, bytes: Bytes) -> Result<()> {
         self.write(location, bytes, Put::New)
+    }
+
+    /// Makes durable the files in a directory whose writes failed after they had appeared.
+    pub fn sync(&self, directory: &Location) -> Result<()> {
+        self.backend(directory).and_then(|backend| backend.sync(directory)).context(directory)
     }
 
     /// Replaces a file atomically, without waiting for the disk.

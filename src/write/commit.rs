@@ -159,7 +159,7 @@ impl<'r> Commit<'_, 'r> {
             .open()
             .filter(|(_, member)| member.request.retry || member.is_repeat || member.read.is_some())
         {
-            member.result = member.find_in(table).map(Ok);
+            member.result = member.find_in(table).map(|found| table.sync().map(|()| found));
         }
         let shape = self.read(table)?;
         let numbers: Vec<_> = self.open().map(|(number, _)| number).collect();

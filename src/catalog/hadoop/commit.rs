@@ -12,7 +12,7 @@ use iceberg::{TableCreation, TableUpdate};
 use super::{HINT, PathPointer, if_found};
 use crate::catalog::metadata_name::{hadoop_number, is_gzip};
 use crate::catalog::version::{DELETE_OLD, KEEP_OLD};
-use crate::catalog::{Landing, Version};
+use crate::catalog::{Landing, Pointer, Version};
 use crate::env::Env;
 use crate::error::{Error, ErrorKind, Result, bail, err};
 use crate::store::Location;
@@ -105,8 +105,11 @@ impl PathPointer {
         let stored =
             if_found(self.env.store.get(&version.location)).map_err(|_| in_doubt(&error))?;
         match (stored, error.kind()) {
-            // The reply was lost, and perhaps a retry then met our own file.
-            (Some(stored), ErrorKind::AlreadyExists | ErrorKind::Io) if stored == bytes => Ok(()),
+            // The reply was lost, and perhaps a retry then met our own file. Or the file was
+            // linked, and it was the sync of its directory that failed.
+            (Some(stored), ErrorKind::AlreadyExists | ErrorKind::Io) if stored == bytes => {
+                self.sync().map_err(|error| in_doubt(&error))
+            }
             (Some(stored), _) if stored != bytes => {
                 bail!(Conflict, "another writer created {}", version.location)
             }

@@ -175,6 +175,10 @@ impl Pointer for PathPointer {
         self.commit(base, number.ok_or_else(refusal)? + 1, updates)
     }
 
+    fn sync(&self) -> Result<()> {
+        self.env.store.sync(&self.directory())
+    }
+
     fn read_only(&self, version: &Version) -> Option<String> {
         let recorded = version.metadata.location();
         if !self.is_at_recorded_location(recorded) {

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use super::IcebergTable;
 use crate::catalog::{Landing, Version};
-use crate::error::{Error, ErrorKind, Result, bail};
+use crate::error::{Error, ErrorKind, Result, bail, err};
 
 /// Every lost race is another writer's commit, so this many means a table too busy to share.
 const MAX_PLANS: u32 = 100;
@@ -100,7 +100,7 @@ impl Head {
             let landing =
                 self.refresh().map(|now| now.version.landing(&base.env, &base.version, updates));
             match landing {
-                Ok(Landing::Landed) => return Ok(()),
+                Ok(Landing::Landed) if base.pointer.sync().is_ok() => return Ok(()),
                 Ok(Landing::Lost) => return Err(error.with_kind(ErrorKind::Conflict)),
                 Ok(Landing::NotYet) if error.kind() == ErrorKind::Conflict => return Err(error),
                 _ => pause(base, attempt + 4),
@@ -123,6 +123,15 @@ impl Head {
         if let Ok(next) = next {
             *self.table.lock() = next;
         }
+    }
+}
+
+impl IcebergTable {
+    /// Makes this version durable, before a commit that was found in it is acknowledged.
+    pub fn sync(&self) -> Result<()> {
+        self.pointer.sync().map_err(|error| {
+            err!(OutcomeUnknown, "the commit has landed, but may not be durable: {error}")
+        })
     }
 }
 

@@ -19,8 +19,9 @@ use crate::write::{Request, commit, rewrite, stored_rows};
 
 type Hook = Box<dyn FnMut() -> Result<()> + Send>;
 
-/// Runs a hook before each swap, and fails the swap if the hook does.
-struct Hooked(Arc<dyn Pointer>, Mutex<Hook>);
+/// Runs a hook before each swap, and fails the swap if the hook does. The last field
+/// answers each sync.
+struct Hooked(Arc<dyn Pointer>, Mutex<Hook>, Result<()>);
 
 impl Pointer for Hooked {
     fn root(&self, version: &Version) -> Result<Location> {
@@ -36,6 +37,10 @@ impl Pointer for Hooked {
         self.0.swap(base, updates)
     }
 
+    fn sync(&self) -> Result<()> {
+        self.2.clone()
+    }
+
     fn read_only(&self, version: &Version) -> Option<String> {
         self.0.read_only(version)
     }
@@ -43,7 +48,7 @@ impl Pointer for Hooked {
 
 fn hooked(fixture: &Fixture, hook: impl FnMut() -> Result<()> + Send + 'static) -> Arc<Head> {
     let (env, pointer) = fixture.pointer(1 << 30, 2);
-    let pointer = Hooked(pointer, Mutex::new(Box::new(hook)));
+    let pointer = Hooked(pointer, Mutex::new(Box::new(hook)), Ok(()));
     Head::new(IcebergTable::open(env, Arc::new(pointer)).unwrap())
 }
 
@@ -174,6 +179,20 @@ fn a_drop_that_is_tried_again_is_applied_once() {
         assert_eq!((outcome.snapshot.as_ref(), outcome.counts.inserted), (Some(&snapshot), 2));
     }
     assert_eq!((fixture.rows().len(), fixture.unnamed_files()), (2, 0));
+}
+
+#[test]
+fn a_retry_that_finds_its_commit_is_in_doubt_while_that_cannot_be_synced() {
+    let fixture = ordered_table();
+    let mut request = fixture.request(Mode::Upsert, [&[row(1, 0)][..]]);
+    commit(&fixture.head, &[request.clone()]).remove(0).unwrap();
+    request.retry = true;
+    let (env, pointer) = fixture.pointer(1 << 30, 2);
+    let unsynced = Err(Error::new(ErrorKind::Io, "not synced"));
+    let pointer = Hooked(pointer, Mutex::new(Box::new(|| Ok(()))), unsynced);
+    let head = Head::new(IcebergTable::open(env, Arc::new(pointer)).unwrap());
+    let error = commit(&head, &[request]).remove(0).unwrap_err();
+    assert_eq!((error.kind(), head.table().snapshots().len()), (ErrorKind::OutcomeUnknown, 1));
 }
 
 #[test]

@@ -23,6 +23,7 @@ struct Bucket {
     files: Arc<Mutex<BTreeMap<Location, (Bytes, Object)>>>,
     cues: Arc<Mutex<Vec<Cue>>>,
     ignores_conditions: bool,
+    failing_syncs: Arc<Mutex<u32>>,
 }
 
 impl Bucket {
@@ -96,6 +97,13 @@ impl Backend for Bucket {
         self.files.lock().remove(location);
         Ok(())
     }
+
+    fn sync(&self, _: &Location) -> Result<()> {
+        let mut failing = self.failing_syncs.lock();
+        let Some(fewer) = failing.checked_sub(1) else { return Ok(()) };
+        *failing = fewer;
+        bail!(Io, "not synced")
+    }
 }
 
 /// Commits past a paused writer, and expires every snapshot and version that it can.
@@ -132,6 +140,21 @@ fn c2_a_lost_reply_is_one_commit() {
         bucket.cue(move |write| write().and(Err(err!(Io, "lost").with_kind(kind))));
         table.append("a", &[1]);
         assert_eq!((table.rows(), table.table().snapshots().len()), ("1a".to_owned(), 1));
+    }
+}
+
+#[test]
+fn a_commit_whose_directory_was_not_synced_is_in_doubt_until_a_sync_succeeds() {
+    for kind in [ErrorKind::Io, ErrorKind::NoSpace] {
+        for (failures, expected) in [(2, None), (u32::MAX, Some(ErrorKind::OutcomeUnknown))] {
+            let (bucket, table) = Bucket::table();
+            *bucket.failing_syncs.lock() = failures;
+            bucket.cue(move |write| write().and(Err(err!(Io, "not synced").with_kind(kind))));
+            let error = table.add(0, &table.file("a", &[1])).err();
+            assert_eq!(error.map(|error| error.kind()), expected);
+            assert_eq!(*bucket.failing_syncs.lock() == 0, expected.is_none());
+            assert_eq!((table.rows(), table.table().snapshots().len()), ("1a".to_owned(), 1));
+        }
     }
 }
 
