@@ -174,6 +174,58 @@ def test_a_file_that_a_commit_does_not_touch_keeps_its_name(table):
     assert not set(os.listdir(first / "dt=2025-01-15")) & set(os.listdir(second / "dt=2025-01-15"))
 
 
+def test_a_long_partition_name_opens_and_one_too_long_fails_its_listing(tarnfs, warehouse):
+    tarnfs("create", "wh/t", "--columns", "id int, p string", "--partition-by", "p")
+    mount = tarnfs.mount(warehouse)
+    drop(mount / "t", f"id,p\n1,{'x' * 1022}\n")
+    (view,) = (mount / f"t/current/p={'x' * 1022}").iterdir()
+    assert pq.ParquetFile(view).read().to_pylist() == [{"id": 1}]
+
+    drop(mount / "t", f"id,p\n2,{'y' * 4000}\n3,z\n")
+    with pytest.raises(OSError) as raised:
+        os.listdir(mount / "t/current")
+    assert raised.value.errno == errno.EIO
+    assert "4002 bytes" in mount.errors()
+    assert sorted(pandas.read_parquet(mount / "t/current.flat").id) == [1, 2, 3]
+
+
+def test_a_flat_path_outlives_its_partition(tarnfs, warehouse, table):
+    (view,) = (table / "current/dt=2025-01-16.flat").iterdir()
+    before = view.read_bytes()
+    drop(table, "id,_op\n3,d\n")
+    other = tarnfs.mount(warehouse) / "db/t"
+    assert (other / view.relative_to(table)).read_bytes() == before
+
+
+def test_create_refuses_a_place_that_no_mount_would_show(tarnfs, warehouse, table):
+    (warehouse / "file").touch()
+    columns = ["--columns", "id int"]
+    assert "is a file" in tarnfs.fails("create", "wh/file", *columns)
+    for place in ["wh/db/t/inner", table / "current/inner"]:
+        assert "inside the table" in tarnfs.fails("create", place, *columns)
+
+
+def test_create_like_reads_a_pipe_and_names_a_missing_file_once(tarnfs):
+    tarnfs("create", "wh/a", "--like", "-", stdin="id,name\n1,a\n")
+    tarnfs.sh("tarnfs create wh/b --like <(tarnfs cat wh/a; echo 1,a)")
+    assert tarnfs("cat", "wh/b").strip() == "id,name"
+    assert tarnfs.fails("create", "wh/c", "--like", "absent.csv").count("absent.csv") == 1
+
+
+def test_create_warns_of_a_level_that_pandas_skips(tarnfs, warehouse):
+    said = tarnfs("create", "wh/t", "--columns", "id int, _p string", "--partition-by", "_p")
+    assert "current.flat" in said
+    table = tarnfs.mount(warehouse) / "t"
+    drop(table, "id,_p\n1,a\n")
+    assert pandas.read_parquet(table / "current").empty
+    assert len(pandas.read_parquet(table / "current", ignore_prefixes=[])) == 1
+    assert len(pandas.read_parquet(table / "current.flat")) == 1
+
+
+def test_a_missing_bucket_is_one_clear_message(tarnfs, bucket):
+    assert tarnfs.fails("cat", f"{bucket}-x/t") == f"tarnfs: {bucket}-x/t: no such bucket\n"
+
+
 def test_reports_describe_the_table(table):
     described = json.loads((table / "table.json").read_text())
     assert (described["format"], described["writable"]) == ("iceberg", True)

@@ -1,5 +1,6 @@
 //! The catalog of a plain directory: its subdirectories are namespaces, or tables of any format.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use iceberg::TableCreation;
@@ -94,6 +95,19 @@ impl Catalog for PathCatalog {
         };
         if !matches!(self.recognise(directory.clone())?, None | Some(Entry::Namespace)) {
             bail!(AlreadyExists, "{directory} is already a table");
+        }
+        if directory.local().is_some_and(Path::is_file) {
+            bail!(AlreadyExists, "{directory} is a file");
+        }
+        // No mount would show it. The right to write here need not include looking above.
+        for above in (0..path.len()).map(|depth| &path[..depth]) {
+            if !matches!(self.find(above), Err(_) | Ok(None | Some(Entry::Namespace))) {
+                bail!(
+                    Invalid,
+                    "{directory} is inside the table {}",
+                    self.root.join(&above.join("/"))
+                );
+            }
         }
         // Orphan cleanup would later take whatever else is there for the table's own leavings.
         let listing = self.env.store.list(&directory)?;

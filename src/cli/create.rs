@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use iceberg::spec::{FormatVersion, Schema};
 use serde_json::json;
+use tempfile::NamedTempFile;
 
 use super::report::{self, Report, count};
-use super::{EnvArgs, TableArgs};
+use super::{EnvArgs, TableArgs, put};
 use crate::env::Env;
 use crate::error::{Context, Result, bail};
 use crate::input::{self, Input};
@@ -53,7 +54,7 @@ struct Shape {
     /// Names and types, such as 'id bigint, amount decimal(12,2) not null, tags list<string>'
     #[arg(long)]
     columns: Option<String>,
-    /// Take the columns, but no rows, from a file that the inbox could read
+    /// Take the columns, but no rows, from a file that the inbox could read; - is standard input
     #[arg(long, value_name = "FILE")]
     like: Option<PathBuf>,
     /// Copy the rows, key, ordering and partitioning of any readable table
@@ -82,6 +83,14 @@ pub fn run(args: Args) -> Result<()> {
     let columns = head.table().metadata().current_schema().as_struct().fields().len();
     let mut text = format!("created {location} with {}", count(columns, "column"));
     text.extend(copied.as_ref().map(Copied::describe));
+    let spec = head.table().metadata().default_partition_spec().clone();
+    for level in spec.fields().iter().filter(|field| field.name.starts_with(['_', '.'])) {
+        text += &format!(
+            "\nwarning: pandas, pyarrow and Hive skip directories named like {}=, and would see no \
+             rows; rename the column, or have them read current.flat",
+            level.name
+        );
+    }
     let Copied { rows, folded, repeated } = copied.unwrap_or_default();
     let facts = json!({
         "location": location, "columns": columns, "rows": rows, "folded": folded, "repeated": repeated,
@@ -133,6 +142,8 @@ fn infer(env: &Arc<Env>, path: &Path, args: &Args) -> Result<Schema> {
     let version = args.format_version.clone().map(|version| ("format-version".to_owned(), version));
     let properties = args.set.iter().cloned().chain(version).collect();
     let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+    let spool = put::spool(env, path).context(path.display())?;
+    let path = spool.as_ref().map_or(path, NamedTempFile::path);
     let input = Input { path: path.to_owned(), name, levels: Vec::new() };
     input::infer(env, &input, &properties)
 }

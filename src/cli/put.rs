@@ -83,7 +83,7 @@ pub fn run(args: Args) -> Result<()> {
 }
 
 /// Copies standard input or a pipe to disk, since a drop is read more than once.
-fn spool(env: &Env, file: &Path) -> Result<Option<NamedTempFile>> {
+pub(super) fn spool(env: &Env, file: &Path) -> Result<Option<NamedTempFile>> {
     let mut stream: Box<dyn io::Read> = match file.to_str() {
         Some("-") => Box::new(io::stdin()),
         _ if file.is_dir() => {

@@ -19,6 +19,7 @@ use super::requests::{Call, Reply, caller};
 use super::workers::Class;
 use super::{Handle, Server};
 use crate::inbox::NAME_MAX;
+use crate::tree::LEVEL_MAX;
 
 /// New kernels read ahead by twice this, and views leave gaps of 256 KiB between columns.
 const MAX_REQUEST_BYTES: u32 = 128 << 10;
@@ -50,8 +51,17 @@ impl Dispatcher {
         reply: R,
         serve: impl FnOnce(&Arc<Server>, Call<R>, String),
     ) {
+        let is_level = || {
+            name.len() <= LEVEL_MAX
+                && name.as_encoded_bytes().contains(&b'=')
+                && self
+                    .0
+                    .inodes
+                    .get(parent.0)
+                    .is_some_and(|it| matches!(it.target, Target::Tree(_)))
+        };
         match name.to_str() {
-            _ if name.len() > NAME_MAX => reply.fail(Errno::ENAMETOOLONG),
+            _ if name.len() > NAME_MAX && !is_level() => reply.fail(Errno::ENAMETOOLONG),
             None => reply.fail(Errno::EILSEQ),
             Some(name) => self
                 .with(request, parent, reply, |server, call| serve(server, call, name.to_owned())),

@@ -177,6 +177,10 @@ pub fn store_error(error: object_store::Error) -> Error {
         Reply::NotFound { source, .. } if source.to_string().contains("NoSuchBucket") => {
             return err!(NotFound, "no such bucket");
         }
+        // From a listing. Callers would take `NotFound` for a table that is gone.
+        Reply::Generic { source, .. } if source.to_string().contains("<Code>NoSuchBucket<") => {
+            return err!(Io, "no such bucket");
+        }
         Reply::NotFound { .. } => return err!(NotFound, "no such file"),
         Reply::AlreadyExists { .. } | Reply::Precondition { .. } => ErrorKind::AlreadyExists,
         Reply::PermissionDenied { .. } | Reply::Unauthenticated { .. } => ErrorKind::Denied,

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use super::Entries;
 use super::layout::Layout;
 use super::node::{Body, Node};
 use super::one_file::OneFile;
-use crate::error::{ErrorKind, Result};
+use super::{Entries, LEVEL_MAX};
+use crate::error::{ErrorKind, Result, bail};
 use crate::render::Form;
 use crate::scan::Changes;
 use crate::table::{Contents, Origin, Selection, Table};
@@ -101,6 +101,14 @@ impl DataDirectory {
         let layout = self.layout(self.contents(&self.table.table()?)?)?;
         // A superseded partition stays, empty, so that the paths through it keep opening.
         let Some(directory) = layout.directory(self.levels()) else { return Ok(Vec::new()) };
+        if let Some(name) = directory.children.keys().find(|name| name.len() > LEVEL_MAX) {
+            bail!(
+                Unsupported,
+                "the partition {name:.40}... has a name of {} bytes, and a directory's may have \
+                 {LEVEL_MAX}; read the .flat form instead",
+                name.len()
+            );
+        }
         let partitions =
             directory.children.keys().map(|name| Ok((name.clone(), self.child(name).node(None)?)));
         let views = layout
@@ -156,8 +164,14 @@ impl DataDirectory {
                 Err(error) if error.kind() == ErrorKind::NotFound => continue,
                 other => other?,
             };
-            if let Some(node) = self.find(&*self.layout(contents)?, name, None)? {
-                return Ok(Some(node));
+            let layout = self.layout(contents)?;
+            for (stem, suffix) in Suffix::readings(name) {
+                // One file is never listed, and has no paths through it.
+                if !matches!(suffix, Some(Suffix::OneFile(_)))
+                    && let Some(node) = self.find(&layout, stem, suffix)?
+                {
+                    return Ok(Some(node));
+                }
             }
         }
         Ok(None)

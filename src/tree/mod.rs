@@ -26,6 +26,9 @@ use crate::view::ViewKind;
 use crate::warehouse::{Found, OpenTable, Warehouse};
 
 pub const CONTROL: &str = ".tarnfs";
+/// The longest `column=value` directory name: the longest name that every kernel's FUSE carries.
+/// A longer one would fail a listing, or end it early in silence.
+pub const LEVEL_MAX: usize = 1024;
 const CONTROL_FILES: [&str; 3] = ["errors.log", "metrics", "status.json"];
 
 /// The time shown for what has none of its own.
