@@ -176,6 +176,41 @@ def test_partition_evolution_shows_the_levels_that_every_spec_shares(tarnfs, war
     assert pq.ParquetFile(superseded).read().to_pylist() == [{"id": 2, "note": "x"}]
 
 
+@pytest.mark.parametrize("version", [1, 2])
+def test_history_that_pyiceberg_expired_is_not_answered_for(tarnfs, warehouse, version):
+    table = writer.create(warehouse / "t", SCHEMA, version=version)
+    for number in range(3):
+        append(table, [row(number)])
+    first, middle, last = table.snapshots()
+    table.maintenance.expire_snapshots().by_id(middle.snapshot_id).commit()
+    mount = tarnfs.mount(warehouse)
+    assert ids(mount / f"t/changes/{first.snapshot_id}") == [0]
+    assert ids(mount / f"t/changes/{first.snapshot_id}..main") == [1, 2]
+    assert "expired" in tarnfs.fails("cat", warehouse / "t", "--changes", str(last.snapshot_id))
+
+    def as_of(snapshot):
+        time = datetime.datetime.fromtimestamp((snapshot.timestamp_ms + 0.5) / 1000, datetime.UTC)
+        return mount / f"t/as-of/{time.isoformat()}"
+
+    assert not as_of(middle).exists()
+    assert ids(as_of(last)) == [0, 1, 2]
+
+
+def test_the_changes_of_replacing_a_table_delete_its_rows(tarnfs, warehouse):
+    table = writer.create(warehouse / "t", SCHEMA)
+    append(table, [row(1)])
+    table.overwrite(pa.Table.from_pylist([row(2)], SCHEMA.as_arrow()))
+    # As REPLACE TABLE leaves it: one commit with no parent, straight after the old rows.
+    file = Path(metadata_file(warehouse / "t"))
+    metadata = json.loads(file.read_text())
+    old, _, new = metadata["snapshots"]
+    del new["parent-snapshot-id"], metadata["snapshots"][1], metadata["snapshot-log"][1]
+    old["sequence-number"] = new["sequence-number"] - 1
+    file.write_text(json.dumps(metadata))
+    changes = read_views(tarnfs.mount(warehouse) / "t/changes/main").to_pylist()
+    assert {change["id"]: change["_op"] for change in changes} == {1: "delete", 2: "insert"}
+
+
 def test_branches_and_tags_are_links_and_only_main_is_current(tarnfs, warehouse):
     table = writer.create(warehouse / "t", SCHEMA)
     append(table, [row(1)])
