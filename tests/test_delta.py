@@ -190,6 +190,30 @@ def test_v4_values_follow_a_renamed_and_a_widened_column(tarnfs, warehouse):
     assert keys(mount / "t/changes/1") == [2**40]
 
 
+@pytest.mark.parametrize(
+    ("value", "narrow", "wide", "widened"),
+    [
+        (decimal.Decimal("12.50"), "decimal(4,2)", "decimal(8,4)", decimal.Decimal("12.5000")),
+        (-7, "long", "decimal(22,2)", decimal.Decimal("-7.00")),
+        (datetime.date(2025, 1, 15), "date", "timestamp_ntz", datetime.datetime(2025, 1, 15)),
+    ],
+)
+def test_a_widened_partition_column_keeps_its_values(
+    tarnfs, warehouse, value, narrow, wide, widened
+):
+    path = warehouse / "t"
+    write_deltalake(path, pa.table({"id": [1], "p": [value]}), partition_by=["p"])
+    change = {"delta.typeChanges": [{"fromType": narrow, "toType": wide}]}
+    fields = [
+        {"name": "id", "type": "long", "metadata": {}},
+        {"name": "p", "type": wide, "metadata": change},
+    ]
+    commit(path, 1, protocol("typeWidening", "timestampNtz"), with_fields(path, fields, {}))
+    mount = tarnfs.mount(warehouse)
+    assert read_views(mount / "t/current.flat").to_pylist() == [{"id": 1, "p": widened}]
+    assert keys(mount / "t/changes/1") == []
+
+
 def test_an_unknown_reader_feature_is_an_error_that_names_it(tarnfs, warehouse):
     write_deltalake(warehouse / "t", ids(1))
     commit(warehouse / "t", 1, protocol("teleportation"))

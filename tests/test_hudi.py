@@ -257,6 +257,20 @@ def test_a_log_that_completes_after_a_compaction_began_survives_it(tarnfs, wareh
     assert column(tarnfs.mount(warehouse) / "t/current") == BASE | {0: "slow", 1: "last"}
 
 
+def test_changes_show_a_row_that_an_overtaken_compaction_brings_back(tarnfs, warehouse):
+    table, first = start(warehouse, 9)
+    write = table.begin()
+    write.log("g", write.deletes({0: 30})).commit()
+    compaction = table.compaction("g")
+    late = table.begin().upsert("g", [row(0, 20, "late")]).commit()
+    compaction.base("g", [row(key, 10, "base", "b") for key in range(1, 4)]).commit()
+    mount = tarnfs.mount(warehouse)
+    assert 0 not in column(mount / f"t/snapshots/{late.instant}")
+    assert column(mount / "t/current") == BASE | {0: "late"}
+    assert column(mount / f"t/changes/{compaction.instant}", "_op") == {0: "insert"}
+    assert column(mount / f"t/changes/{first.instant}..main", "_op") == {0: "update"}
+
+
 def test_a_compacted_log_does_not_undo_a_commit_that_overtook_it(tarnfs, warehouse):
     table, _ = start(warehouse, 6, merging="commit")
     old = table.begin().upsert("g", [row(0, 20, "old")]).commit()
@@ -338,6 +352,9 @@ def test_a_savepoint_outlives_the_snapshots_after_it(tarnfs, warehouse):
     mount = tarnfs.mount(warehouse)
     assert history(mount) == [saved.instant, last.instant]
     assert column(mount / f"t/snapshots/{saved.instant}") == BASE
+    assert column(mount / f"t/as-of/{int(saved.instant) + 500}") == BASE
+    assert not (mount / f"t/as-of/{middle.instant}").exists()
+    assert column(mount / f"t/as-of/{last.instant}") == {0: "last"}
 
 
 def test_a_copy_left_by_a_retried_task_is_ignored(tarnfs, warehouse):
@@ -383,6 +400,7 @@ def test_v4_with_schema_on_read_values_follow_a_renamed_column(tarnfs, warehouse
         ({"datasource.write.hive_style_partitioning": "true"}, "b=x y", "b=x y"),
         ({"datasource.write.partitionpath.urlencode": "true"}, "x%2Fy", "b=x%2Fy"),
         ({}, "x/y", "b=x%2Fy"),
+        ({"datasource.write.slash.separated.date.partitioning": "true"}, "1/2", "partition=1%2F2"),
         ({"table.keygenerator.type": "TIMESTAMP"}, "2023/04/01", "partition=2023%2F04%2F01"),
     ],
 )

@@ -142,7 +142,7 @@ impl Changes {
             else {
                 return vec![(from, &self.to)];
             };
-            if at.keeps_rows() {
+            if self.table.keeps_rows(at) {
                 steps.push((at, run_end));
                 run_end = parent;
             }
@@ -161,6 +161,8 @@ impl Changes {
         schema: &SchemaRef,
         emit: &mut dyn FnMut(arrow::array::RecordBatch) -> Result<()>,
     ) -> Result<()> {
+        let own = &with_own_levels(schema, these)?;
+        let is_retyped = own.as_struct() != schema.as_struct();
         let others: HashMap<_, _> =
             those.slices.iter().map(|slice| (slice.base.id(), slice)).collect();
         for slice in &these.slices {
@@ -168,7 +170,7 @@ impl Changes {
                 .get(&slice.base.id())
                 .filter(|other| other.constants == slice.constants)
             {
-                None => live_rows(&self.env, slice, schema)?,
+                None => live_rows(&self.env, slice, own)?,
                 Some(other) if other.id() == slice.id() => continue,
                 Some(other) => {
                     let positions = &*other.dead_rows(&self.env)? - &*slice.dead_rows(&self.env)?;
@@ -176,7 +178,7 @@ impl Changes {
                         continue;
                     }
                     slice.open(&self.env)?.batches(
-                        schema,
+                        own,
                         &slice.mapping,
                         &slice.constants,
                         Rows::Only(&positions),
@@ -184,10 +186,24 @@ impl Changes {
                     )?
                 }
             };
-            rows.try_for_each(|batch| emit(batch?))?;
+            rows.try_for_each(|batch| match is_retyped {
+                false => emit(batch?),
+                true => emit(stored::conform(&batch?, schema, &Mapping::FieldId(None), &[])?),
+            })?;
         }
         Ok(())
     }
+}
+
+/// `schema` with partition columns in the types that `contents` has them in. A decimal constant
+/// holds only digits, so under a widened scale it would be another number.
+fn with_own_levels(schema: &Schema, contents: &Contents) -> Result<SchemaRef> {
+    let fields = schema.as_struct().fields().iter().map(|field| {
+        let is_level = contents.levels.iter().any(|level| level.column == Some(field.id));
+        let own = contents.schema.field_by_id(field.id).filter(|_| is_level).unwrap_or(field);
+        Arc::new(NestedField { field_type: own.field_type.clone(), ..(**field).clone() })
+    });
+    Ok(Arc::new(Schema::builder().with_schema_id(schema.schema_id()).with_fields(fields).build()?))
 }
 
 fn as_inserts(slice: &Slice) -> Arc<Slice> {

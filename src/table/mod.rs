@@ -119,6 +119,11 @@ pub trait Table: Send + Sync {
         self.snapshots().iter().rfind(|snapshot| snapshot.time_ms <= time_ms)
     }
 
+    /// Whether a snapshot is known to have the same rows as its parent.
+    fn keeps_rows(&self, snapshot: &Snapshot) -> bool {
+        snapshot.keeps_rows()
+    }
+
     /// Lists slices from metadata alone. Repeated calls are cheap.
     fn contents(&self, selection: &Selection) -> Result<Arc<Contents>>;
 

@@ -18,6 +18,8 @@ use crate::error::{Context, Result, bail, err};
 use crate::stored::{Mapping, StoredNames};
 use crate::table::field_ids::{FieldIds, identified_schema};
 
+const MICROS_A_DAY: i64 = 86_400_000_000;
+
 pub struct Columns {
     pub schema: SchemaRef,
     pub mapping: Mapping,
@@ -65,14 +67,10 @@ impl Columns {
 impl PartitionColumn {
     /// Reads a partition value from the log. A time with no offset is in UTC.
     pub fn value(&self, text: &str) -> Result<Option<Literal>> {
-        // A file written before its column was widened keeps the value that it had.
-        let was_date = || delta::PrimitiveType::Date.parse_scalar(text);
-        let scalar = match self.of.parse_scalar(text) {
-            Err(_) if self.of == delta::PrimitiveType::TimestampNtz && was_date().is_ok() => {
-                was_date()
-            }
-            parsed => parsed,
-        };
+        let scalar = self.of.parse_scalar(text);
+        if let Some(value) = scalar.is_err().then(|| self.narrower_value(text)).flatten() {
+            return Ok(Some(value));
+        }
         Ok(Some(match scalar.context(format_args!("partition column {}", self.field.name))? {
             Scalar::Null(_) => return Ok(None),
             Scalar::Byte(value) => Literal::int(value),
@@ -89,6 +87,29 @@ impl PartitionColumn {
             Scalar::Decimal(value) => Literal::decimal(value.bits()),
             _ => bail!(Unsupported, "a partition column of the type {} is not supported", self.of),
         }))
+    }
+
+    /// A file written before its column was widened keeps the value that it had.
+    fn narrower_value(&self, text: &str) -> Option<Literal> {
+        match &self.of {
+            delta::PrimitiveType::TimestampNtz => {
+                match delta::PrimitiveType::Date.parse_scalar(text) {
+                    Ok(Scalar::Date(days)) => {
+                        i64::from(days).checked_mul(MICROS_A_DAY).map(Literal::long)
+                    }
+                    _ => None,
+                }
+            }
+            delta::PrimitiveType::Decimal(of) => (1..=of.scale()).find_map(|fewer| {
+                let precision = (of.precision() - fewer).max(1);
+                let narrower = delta::PrimitiveType::decimal(precision, of.scale() - fewer).ok()?;
+                let Scalar::Decimal(value) = narrower.parse_scalar(text).ok()? else { return None };
+                let digits = value.bits().checked_mul(10_i128.pow(fewer.into()))?;
+                (digits.abs() < 10_i128.pow(of.precision().into()))
+                    .then(|| Literal::decimal(digits))
+            }),
+            _ => None,
+        }
     }
 }
 

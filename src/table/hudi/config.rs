@@ -108,9 +108,14 @@ impl Config {
             None => PLAIN[0].to_owned(),
         };
         let plain = PLAIN.iter().any(|kind| generator.to_lowercase().starts_with(kind));
+        // The dashes of a value are then slashes in its path, and nothing tells which those are.
+        let verbatim =
+            self.flag("hoodie.datasource.write.slash.separated.date.partitioning") != Some(true);
         let field = |field: String| match field.split_once(':') {
-            Some((name, kind)) => (name.to_owned(), kind.eq_ignore_ascii_case("simple")),
-            None => (field, plain),
+            Some((name, kind)) => {
+                (name.to_owned(), verbatim && kind.eq_ignore_ascii_case("simple"))
+            }
+            None => (field, verbatim && plain),
         };
         self.list("hoodie.table.partition.fields").into_iter().map(field).collect()
     }

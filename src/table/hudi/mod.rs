@@ -50,6 +50,8 @@ struct HudiTable {
     groups: Vec<Group>,
     evolution: Evolution,
     snapshots: Vec<Snapshot>,
+    /// For each snapshot, the time from which it is not known to have been current.
+    ends_ms: Vec<i64>,
     /// Tells this version of the table from every other.
     fingerprint: u64,
 }
@@ -73,6 +75,7 @@ impl HudiTable {
             groups: groups::gather(&timeline, &commits, &partitions),
             evolution: evolution.unwrap_or_default(),
             snapshots: Vec::new(),
+            ends_ms: Vec::new(),
             fingerprint: hasher.finish(),
             env,
             config,
@@ -86,7 +89,7 @@ impl HudiTable {
         let exists = |path: &str| schema.field_by_name(path).is_some();
         table.description.ordering.take_if(|paths| !paths.split(',').all(exists));
         table.description.schema = schema;
-        table.snapshots = table.whole_snapshots()?;
+        (table.snapshots, table.ends_ms) = table.whole_snapshots()?;
         Ok(table)
     }
 
@@ -120,7 +123,7 @@ impl HudiTable {
     }
 
     /// The newest is listed even if it has lost a file, so that reading it says which.
-    fn whole_snapshots(&self) -> Result<Vec<Snapshot>> {
+    fn whole_snapshots(&self) -> Result<(Vec<Snapshot>, Vec<i64>)> {
         let writes = &self.timeline.writes;
         let mut gap_ends = vec![0; writes.len()];
         for gap in self.groups.iter().flat_map(|group| group.gaps(&self.timeline)) {
@@ -137,9 +140,13 @@ impl HudiTable {
         }
         let zone = self.description.time_zone()?;
         let (mut snapshots, mut whole_from, mut time_ms) = (Vec::new(), 0, i64::MIN);
+        let mut ends_ms = Vec::new();
         for (rank, (write, commit)) in writes.iter().zip(&self.commits).enumerate() {
-            let completed = timeline::time_ms(&write.completed, zone);
-            time_ms = completed.unwrap_or(write.file.modified_ms).max(time_ms + 1);
+            let (completed, earliest_ms) = (timeline::time_ms(&write.completed, zone), time_ms + 1);
+            time_ms = completed.unwrap_or(write.file.modified_ms).max(earliest_ms);
+            // Archived commits could have come at any time since the write before this one.
+            let end_ms = if archived.contains_key(&Some(rank)) { earliest_ms } else { time_ms };
+            ends_ms.resize(snapshots.len(), end_ms);
             whole_from = gap_ends[rank].max(whole_from);
             if rank >= whole_from || rank + 1 == writes.len() {
                 let before = writes[..rank].last().map(|write| write.instant.as_str());
@@ -153,7 +160,8 @@ impl HudiTable {
                 });
             }
         }
-        Ok(snapshots)
+        ends_ms.resize(snapshots.len(), i64::MAX);
+        Ok((snapshots, ends_ms))
     }
 }
 
@@ -164,6 +172,22 @@ impl Table for HudiTable {
 
     fn snapshots(&self) -> &[Snapshot] {
         &self.snapshots
+    }
+
+    /// A savepoint outlives the snapshots after it, and must not answer for them.
+    fn as_of(&self, time_ms: i64) -> Option<&Snapshot> {
+        let mut reigns = self.snapshots.iter().zip(&self.ends_ms);
+        let (snapshot, end_ms) = reigns.rfind(|(snapshot, _)| snapshot.time_ms <= time_ms)?;
+        (time_ms < *end_ms).then_some(snapshot)
+    }
+
+    /// A compaction forgets deletes and their ordering values. So once it completes, an older
+    /// record that was logged while it ran can win where it had lost.
+    fn keeps_rows(&self, snapshot: &Snapshot) -> bool {
+        let before = snapshot.parent.as_ref().and_then(|parent| self.timeline.write(parent));
+        let overtaken = before.is_some_and(|write| write.completed > snapshot.id);
+        let is_ordered = self.description.ordering.is_some();
+        snapshot.keeps_rows() && !(snapshot.operation == "compact" && overtaken && is_ordered)
     }
 
     fn contents(&self, selection: &Selection) -> Result<Arc<Contents>> {
