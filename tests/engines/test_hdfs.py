@@ -43,7 +43,7 @@ def test_the_store_conforms(cluster):
 
 
 def test_all_three_formats_read(tarnfs, cluster, lake, shared):
-    tables = list(cases.public_tables(shared, "lineitem", "eq_and_pos", "dv_partitioned", "mor"))
+    tables = list(cases.public_tables(shared, "lineitem", "dv_key_cases", "8i3u1d"))
     assert {path.split("/")[0] for path, _ in tables} == {"iceberg", "hudi", "delta"}
     hadoop_fs(cluster, "-mkdir", lake)
     hadoop_fs(cluster, "-put", "-d", *(shared / "tables" / path for path, _ in tables), lake)

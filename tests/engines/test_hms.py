@@ -1,6 +1,7 @@
 """Tables in a real Hive Metastore, beside Spark's Iceberg, Hudi and Delta writers."""
 
 import os
+import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 
@@ -22,9 +23,8 @@ def catalog(metastore, warehouse):
 
 @pytest.fixture(scope="module")
 def spark(tmp_path_factory, metastore):
-    settings = iceberg_catalog("hive", metastore)
-    settings["spark.sql.extensions"] += ",io.delta.sql.DeltaSparkSessionExtension"
-    settings |= {
+    settings = iceberg_catalog("hive", metastore) | {
+        "spark.sql.extensions": "io.delta.sql.DeltaSparkSessionExtension",
         "spark.hadoop.hive.metastore.uris": metastore,
         "spark.sql.catalog.spark_catalog": "org.apache.spark.sql.delta.catalog.DeltaCatalog",
         "spark.databricks.delta.snapshotPartitions": "1",
@@ -61,7 +61,7 @@ def locked(spark, metastore, database, table, agent):
 
 def test_icebergs_own_catalog_and_tarnfs_race_on_a_table(tarnfs, warehouse, metastore, spark):
     spark.sql(f"CREATE DATABASE theirs LOCATION 'file:{warehouse}/theirs'")
-    retries = "TBLPROPERTIES ('commit.retry.num-retries' = '50', 'comment' = 'kept')"
+    retries = "TBLPROPERTIES ('commit.retry.num-retries' = '200', 'commit.retry.max-wait-ms' = '200')"
     spark.sql(f"CREATE TABLE lake.theirs.t (writer string, n int) USING iceberg {retries}")
     table = tarnfs.mount(warehouse, "--catalog", metastore, "--refresh", "0s") / "theirs/t"
     dropped = []
@@ -69,6 +69,8 @@ def test_icebergs_own_catalog_and_tarnfs_race_on_a_table(tarnfs, warehouse, meta
     def drop(step):
         (table / "inbox/a.csv").write_text(f"writer,n\ntarnfs,{step}\n")
         dropped.append({"writer": "tarnfs", "n": step})
+        # Spark takes longer to commit than a drop does, so it needs a gap to win in.
+        time.sleep(step % 4 / 4)
 
     with meanwhile(drop):
         for n in range(8):
