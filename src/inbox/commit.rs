@@ -5,7 +5,6 @@ use std::io::{self, Write};
 use std::sync::Arc;
 
 use nix::errno::Errno;
-use uuid::Uuid;
 
 use super::item::{Directory, Item, Sender};
 use super::job::job_files;
@@ -127,11 +126,6 @@ impl Inbox {
                 inputs.push(Input { path, name, levels: names::levels(&called) });
             }
         }
-        // The first id stands for the whole drop, so it must change when any file of it does.
-        let joint = sources.iter().fold(0, |joint, source| joint ^ source.id.as_u128());
-        if let Some(first) = sources.first_mut() {
-            first.id = Uuid::from_u128(joint);
-        }
         Ok(Request { sources, mode, inputs, retry })
     }
 
@@ -166,7 +160,7 @@ impl Inbox {
         Ok(())
     }
 
-    /// A crash must not leave some of a drop's files: retried, they would have another id.
+    /// A crash must not leave some of a committed drop's files, to pass for a drop of their own.
     fn list_as_spent(&self, files: &[Arc<Spool>]) -> io::Result<std::path::PathBuf> {
         let ids: Vec<String> = files.iter().map(|spool| spool.life.lock().id.to_string()).collect();
         state::create_private(&self.root.join(SPENT))?;

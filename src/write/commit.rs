@@ -1,5 +1,6 @@
 //! Commits drops together, gives each its own result, and plans again after a lost race.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use iceberg::TableUpdate;
@@ -11,7 +12,7 @@ use crate::error::{ErrorKind, Result, bail, contain_panic, err};
 use crate::input::Mode;
 use crate::stored::Batches;
 use crate::table::iceberg::{Head, IcebergTable};
-use crate::table::{Counts, Table};
+use crate::table::{Counts, Source, Table};
 
 /// Memory to reserve for each byte of a drop's files, which may be compressed.
 const MEMORY_PER_BYTE: u64 = 16;
@@ -20,7 +21,8 @@ const MEMORY_PER_BYTE: u64 = 16;
 /// overwrite, which has its own, and for those beside a drop that fails half way through the plan.
 pub fn commit(head: &Head, requests: &[Request]) -> Vec<Result<Outcome>> {
     // A drop that comes twice must find its first commit in history.
-    let repeats = |at: usize| requests[..at].iter().any(|earlier| is_same(earlier, &requests[at]));
+    let repeats =
+        |at: usize| requests[..at].iter().any(|earlier| holds(&earlier.sources, &requests[at]));
     let mut members =
         (0..requests.len()).map(|at| Member::new(&requests[at], repeats(at))).collect::<Vec<_>>();
     let shares = |a: &Member, b: &Member| {
@@ -126,8 +128,14 @@ fn with_snapshot_id(updates: Vec<TableUpdate>) -> (Vec<TableUpdate>, Option<Stri
     (updates, id)
 }
 
-fn is_same(a: &Request, b: &Request) -> bool {
-    a.sources.first().zip(b.sources.first()).is_some_and(|(a, b)| a.id == b.id)
+/// Whether every file of a drop is among `sources`. A directory may be retried file by file, and
+/// is a new drop once any file of it is.
+fn holds(sources: &[Source], request: &Request) -> bool {
+    let Some(first) = request.sources.first() else { return false };
+    sources.iter().any(|source| source.id == first.id) && {
+        let ids: HashSet<_> = sources.iter().map(|source| source.id).collect();
+        request.sources.iter().all(|source| ids.contains(&source.id))
+    }
 }
 
 impl<'a> Member<'a> {
@@ -137,11 +145,8 @@ impl<'a> Member<'a> {
 
     /// The commit that already holds this drop. Its counts are known if it held no other.
     fn find_in(&self, table: &IcebergTable) -> Option<Outcome> {
-        let id = self.request.sources.first()?.id;
-        let snapshot = table
-            .snapshots()
-            .iter()
-            .rfind(|snapshot| snapshot.sources.iter().any(|source| source.id == id))?;
+        let snapshot =
+            table.snapshots().iter().rfind(|snapshot| holds(&snapshot.sources, self.request))?;
         let counts =
             snapshot.counts.filter(|_| snapshot.sources.len() == self.request.sources.len());
         Some(Outcome { snapshot: Some(snapshot.id.clone()), counts: counts.unwrap_or_default() })
@@ -164,10 +169,10 @@ impl<'r> Commit<'_, 'r> {
         let shape = self.read(table)?;
         let numbers: Vec<_> = self.open().map(|(number, _)| number).collect();
         // The check reads files of the older version, which may have expired since.
-        let holds = |(plan, planned): &(Plan, Vec<usize>)| {
+        let is_reusable = |(plan, planned): &(Plan, Vec<usize>)| {
             *planned == numbers && plan.holds_for(table, &shape).unwrap_or(false)
         };
-        let reused = self.plan.take().filter(holds);
+        let reused = self.plan.take().filter(is_reusable);
         if numbers.is_empty() {
             return Ok(Vec::new());
         }

@@ -182,6 +182,22 @@ fn a_drop_that_is_tried_again_is_applied_once() {
 }
 
 #[test]
+fn a_directory_is_applied_once_however_it_is_retried_until_a_file_of_it_changes() {
+    let keyless = Schema::builder().with_fields(schema().as_struct().fields().to_vec());
+    let fixture = Fixture::new(creation(keyless.build().unwrap(), &[]));
+    let [a, b, edited] = [1, 2, 3].map(|id| fixture.request(Mode::Upsert, [&[row(id, 0)][..]]));
+    let rows_after = |files: &[&Request]| {
+        let sources = files.iter().flat_map(|file| file.sources.clone()).collect();
+        let inputs = files.iter().flat_map(|file| file.inputs.clone()).collect();
+        let request = Request { sources, inputs, mode: Mode::Upsert, retry: true };
+        commit(&fixture.head, &[request]).remove(0).unwrap();
+        fixture.rows().len()
+    };
+    let tries: [&[&Request]; 5] = [&[&a, &b], &[&a, &b], &[&a], &[&b], &[&a, &edited]];
+    assert_eq!(tries.map(rows_after), [2, 2, 2, 2, 4]);
+}
+
+#[test]
 fn a_retry_that_finds_its_commit_is_in_doubt_while_that_cannot_be_synced() {
     let fixture = ordered_table();
     let mut request = fixture.request(Mode::Upsert, [&[row(1, 0)][..]]);
