@@ -22,8 +22,8 @@ mod stored;
 mod table;
 mod tree;
 mod view;
-mod write;
 mod warehouse;
+mod write;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;

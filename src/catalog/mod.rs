@@ -13,6 +13,7 @@ mod version;
 use std::sync::Arc;
 
 use iceberg::{TableCreation, TableUpdate};
+use serde::Serialize;
 
 pub use connect::connect;
 pub use path::PathCatalog;
@@ -20,6 +21,14 @@ pub use version::{Landing, Version};
 
 use crate::error::Result;
 use crate::store::Location;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Format {
+    Iceberg,
+    Hudi,
+    Delta,
+}
 
 /// What a name in a catalog stands for.
 #[derive(Clone)]

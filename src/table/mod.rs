@@ -17,23 +17,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ::iceberg::spec::SchemaRef;
-use serde::Serialize;
 
 pub use partition::{Level, level_value, parse_level};
 pub use slice::{Base, Contents, DeadRows, Derived, Slice};
 pub use snapshot::{Counts, Snapshot, Source};
 pub use time::snapshot_at;
 
+pub use crate::catalog::Format;
 use crate::error::{Result, err};
 use crate::store::Location;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Format {
-    Iceberg,
-    Hudi,
-    Delta,
-}
 
 /// The facts that `table.json` shows.
 #[derive(Clone, Debug)]

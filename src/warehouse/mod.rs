@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use errors::ErrorLog;
-pub use open_table::{Hold, OpenTable};
+pub use open_table::OpenTable;
 use schedule::Schedule;
 
 use crate::catalog::{Catalog, Entry};

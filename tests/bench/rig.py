@@ -38,7 +38,8 @@ class Figure:
         ratio = self.ours / self.theirs
         met = "" if self.target is None else "yes" if ratio <= self.target else "**no**"
         ours, theirs = (
-            f"{n:{'.3g' if n < 100 else '.0f'}} {self.unit}".strip() for n in (self.ours, self.theirs)
+            f"{n:{'.3g' if n < 100 else '.0f'}} {self.unit}".strip()
+            for n in (self.ours, self.theirs)
         )
         cells = [self.work, ours, self.peer, theirs, f"{ratio:.2f}", self.target or "", met]
         return "| " + " | ".join(map(str, [*cells, peak_bytes >> 20 or ""])) + " |"

@@ -97,7 +97,7 @@ def compact(rig: Rig) -> Iterator[Figure]:
 
 
 def large_drops(rig: Rig) -> Iterator[Figure]:
-    # Two thirds of scale 10 is 5.2 GB as CSV. Its keys are scrambled, so that it must be sorted on disk.
+    # Two thirds of scale 10 is 5.2 GB as CSV. Scrambled keys make it sort on disk.
     scrambled = "SELECT * REPLACE (l_orderkey * 7919 % 100000007 AS l_orderkey) FROM"
     for work, query, suffix, flags in [
         ("a 5 GB CSV", f"{scrambled} {quoted(rig.source(10))} WHERE l_orderkey < 4e7", ".csv", []),

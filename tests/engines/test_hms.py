@@ -61,7 +61,9 @@ def locked(spark, metastore, database, table, agent):
 
 def test_icebergs_own_catalog_and_tarnfs_race_on_a_table(tarnfs, warehouse, metastore, spark):
     spark.sql(f"CREATE DATABASE theirs LOCATION 'file:{warehouse}/theirs'")
-    retries = "TBLPROPERTIES ('commit.retry.num-retries' = '200', 'commit.retry.max-wait-ms' = '200')"
+    retries = (
+        "TBLPROPERTIES ('commit.retry.num-retries' = '200', 'commit.retry.max-wait-ms' = '200')"
+    )
     spark.sql(f"CREATE TABLE lake.theirs.t (writer string, n int) USING iceberg {retries}")
     table = tarnfs.mount(warehouse, "--catalog", metastore, "--refresh", "0s") / "theirs/t"
     dropped = []

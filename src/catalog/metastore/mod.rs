@@ -15,10 +15,9 @@ pub use self::client::Client;
 pub use self::record::{Classes, Column, Record, hive_type, members};
 use self::table::MetastoreTable;
 use super::connect::{Roots, is_directory_name};
-use super::{Catalog, Entry, Pointer};
+use super::{Catalog, Entry, Format, Pointer};
 use crate::error::{Result, bail};
 use crate::store::Location;
-use crate::table::Format;
 
 pub struct MetastoreCatalog {
     client: Arc<Client>,
