@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -178,6 +179,7 @@ def test_only_old_orphans_of_the_tables_own_kinds_are_deleted(tarnfs, warehouse)
     orphans = {plant(root / name) for name in ["data/part=a/x.parquet", "metadata/snap-1.avro"]}
     plant(root / "notes/x.parquet")
     plant(root / "data/README")
+    plant(root / "metadata/.v1.metadata.json.crc")
     age(table.stored(), days=4)
     age([plant(root / "data/young.parquet")], days=0.5)
     before = table.stored()
@@ -199,8 +201,15 @@ def test_orphan_cleanup_takes_old_metadata_that_commits_left(tarnfs, warehouse):
     table.put([(0, "a", 9, "still writable")])
 
 
-@pytest.mark.parametrize("doubt", ["lost manifest list", "table within", "table alongside"])
-def test_c5_orphan_cleanup_stops_at_a_doubt(tarnfs, warehouse, doubt):
+@pytest.mark.parametrize(
+    ("doubt", "message"),
+    [
+        ("lost manifest list", "cannot be read"),
+        ("table within", "inside this one"),
+        ("table alongside", "another table's"),
+    ],
+)
+def test_c5_orphan_cleanup_stops_at_a_doubt(tarnfs, warehouse, doubt, message):
     table = churned(tarnfs, warehouse / "t")
     other = churned(tarnfs, warehouse / "other")
     match doubt:
@@ -212,7 +221,7 @@ def test_c5_orphan_cleanup_stops_at_a_doubt(tarnfs, warehouse, doubt):
             shutil.copy(metadata_file(other.location), warehouse / "t/metadata/0-a.metadata.json")
     plant(warehouse / "t/data/x.parquet")
     age(before := table.stored(), days=4)
-    table.fails("expire", "--orphans")
+    assert message in table.fails("expire", "--orphans")
     assert table.stored() == before
 
 
@@ -281,6 +290,66 @@ def test_max_snapshots_expires_in_the_background_and_status_warns(tarnfs, wareho
     assert "max-snapshots" in mount.status()["tables"][0]["maintenance"]["warnings"][0]
     assert "max-snapshots" in tarnfs("status", mount.path)
     assert table("verify")["problems"] == []
+
+
+def test_large_summaries_expire_before_the_metadata_outgrows_its_limit(tarnfs, warehouse):
+    table = churned(tarnfs, warehouse / "t")
+    with edited_metadata(table) as metadata:
+        room = (128 << 20) - len(json.dumps(metadata)) - 100
+        for snapshot in metadata["snapshots"]:
+            snapshot["summary"]["operation"] = "overwrite"
+            snapshot["summary"]["pad"] = "x" * (room // 3 - 20)
+    many = [warehouse / f"{n}.csv" for n in range(20)]
+    for n, file in enumerate(many):
+        file.write_text(csv([(n, "a", 9, "x")]))
+    assert "would pass 128 MiB" in table.fails("put", *many)
+    assert len(table("expire")["snapshots"]) == 2
+    assert table("put", *many)["updated"] == 14
+
+
+def test_drop_partition_does_not_mistake_a_former_width_for_the_present_one(tarnfs, warehouse):
+    table = Table(tarnfs, warehouse / "t")
+    table("alter", "partition-by", "truncate(100,id)")
+    table.put([(n, "a", 1, "x") for n in range(200)])
+    table("alter", "partition-by", "truncate(10,id)")
+    assert "tarnfs compact" in table.fails("alter", "drop-partition", "id_trunc=0")
+    table("compact")
+    table("alter", "drop-partition", "id_trunc=0")
+    assert [row[0] for row in table.rows()] == list(range(10, 200))
+
+
+def test_small_files_of_a_former_partitioning_are_compacted_into_more(tarnfs, warehouse):
+    table = Table(tarnfs, warehouse / "t", tarnfs__compaction__min_files=2)
+    for first in (0, 1):
+        table.put([(n, "a", 1, f"v{n % 5}") for n in range(first, 20, 2)])
+    table("alter", "partition-by", "value")
+    mount = tarnfs.mount(warehouse)
+    wait_for(lambda: shown_files(mount) == 5, "compaction")
+    assert len(table.rows()) == 20
+
+
+def test_c9_a_rollback_to_another_engines_snapshot_forgets_later_deletes(tarnfs, warehouse):
+    table = churned(tarnfs, warehouse / "t")
+    table("expire", *EVERYTHING)
+    with edited_metadata(table) as metadata:
+        [theirs] = metadata["snapshots"]
+        theirs["summary"] = {k: v for k, v in theirs["summary"].items() if "tarnfs" not in k}
+    table.put([(77, "a", 9, "")], "--delete")
+    table("rollback", theirs["snapshot-id"])
+    table.put([(77, "a", 5, "back")])
+    assert (77, "a", 5, "back") in table.rows()
+
+
+def test_verify_takes_an_expiry_under_way_for_no_damage(tarnfs, bucket, gate):
+    table = churned(tarnfs, f"{bucket}/t")
+    table("compact")
+    gate.stall(rb"HEAD \S+\.parquet")
+    with ThreadPoolExecutor() as pool:
+        verifying = pool.submit(table, "verify")
+        assert gate.met.wait(60)
+        assert table("expire", *EVERYTHING)["files"]
+        gate.open()
+        assert verifying.result()["problems"] == []
 
 
 def test_idle_and_untended_tables_cost_no_requests(tarnfs, warehouse):

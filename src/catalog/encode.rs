@@ -13,6 +13,7 @@ use serde::ser::{Serialize, SerializeMap, Serializer};
 use serde_json::value::{RawValue, to_raw_value};
 
 use super::Version;
+use super::version::MAX_BYTES;
 use crate::error::{Result, bail};
 
 /// A snapshot with its summary and its line in the log, roughly.
@@ -42,6 +43,13 @@ impl Version {
             &mut json,
             &File(self, snapshots.values().map(Box::as_ref).collect()),
         )?;
+        if json.len() as u64 >= MAX_BYTES {
+            bail!(
+                Limit,
+                "the table's metadata would pass {} MiB; run `tarnfs expire --older-than` first",
+                MAX_BYTES >> 20
+            );
+        }
         if !self.location.name().contains(".gz") {
             return Ok(json.into());
         }

@@ -18,7 +18,7 @@ use crate::error::{Context, Error, ErrorKind, Result, bail, contain_panic};
 use crate::store::{Location, Span};
 
 /// Ten thousand snapshots take about 10 MiB, and parsing needs several times a file's size.
-const MAX_BYTES: u64 = 128 << 20;
+pub(super) const MAX_BYTES: u64 = 128 << 20;
 const GZIP_MAGIC: &[u8] = &[0x1f, 0x8b];
 
 pub(super) const DELETE_OLD: &str = "write.metadata.delete-after-commit.enabled";

@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::policy::Policy;
-use super::retention::{Overrides, judge};
+use super::retention::{Overrides, judge, most_snapshots};
 use super::select::{self, Effort, Task};
 use crate::error::Result;
 use crate::table::iceberg::IcebergTable;
@@ -45,7 +45,7 @@ impl Work {
 }
 
 fn warning(table: &IcebergTable, policy: &Policy) -> Option<String> {
-    let (metadata, most) = (table.metadata(), policy.max_snapshots);
+    let (metadata, most) = (table.metadata(), most_snapshots(table.metadata(), policy));
     let count = metadata.snapshots().len();
     if count < most {
         return None;
@@ -58,6 +58,11 @@ fn warning(table: &IcebergTable, policy: &Policy) -> Option<String> {
     let oldest = metadata.snapshot_by_id(metadata.history().first()?.snapshot_id)?;
     let is_cut = count > most || oldest.parent_snapshot_id().is_some();
     (is_cut && oldest.timestamp_ms() > table.env().clock.ago_ms(policy.max_age)).then(|| {
-        format!("tarnfs.max-snapshots ({most}) is expiring snapshots before their retention time")
+        let limit = if most < policy.max_snapshots {
+            "the metadata's size"
+        } else {
+            "tarnfs.max-snapshots"
+        };
+        format!("{limit} keeps {most} snapshots, so some expire before their retention time")
     })
 }

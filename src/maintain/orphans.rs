@@ -71,7 +71,8 @@ impl Orphans {
             let Some(within) = DIRECTORIES.iter().find_map(|top| path.strip_prefix(top)) else {
                 continue;
             };
-            let is_version = within.contains(".metadata.json");
+            let is_version =
+                [".metadata.json", ".metadata.json.gz"].iter().any(|end| within.ends_with(end));
             let foreign = |level| matches!(level, "_delta_log" | ".hoodie");
             if (is_version && within.contains('/')) || within.split('/').any(foreign) {
                 bail!(

@@ -13,6 +13,9 @@ use crate::error::Result;
 use crate::table::Table;
 use crate::table::iceberg::IcebergTable;
 
+/// Half of what a metadata file may hold. A summary names each file of its commit's drops.
+const MAX_SUMMARY_BYTES: usize = 64 << 20;
+
 /// What `expire` was told to use in place of the table's properties.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Overrides {
@@ -46,6 +49,14 @@ pub fn judge(table: &IcebergTable, overrides: Overrides) -> Result<Verdict> {
     Ok(rules.judge(table.references()))
 }
 
+/// `tarnfs.max-snapshots`, or fewer if that many would not fit in the metadata file.
+pub fn most_snapshots(metadata: &TableMetadata, policy: &Policy) -> usize {
+    let entries = metadata.snapshots().flat_map(|each| &each.summary().additional_properties);
+    let bytes: usize = entries.map(|(name, value)| name.len() + value.len()).sum();
+    let mean = bytes / metadata.snapshots().len().max(1);
+    policy.max_snapshots.min(MAX_SUMMARY_BYTES / mean.max(1))
+}
+
 struct Rules<'a> {
     metadata: &'a TableMetadata,
     policy: Policy,
@@ -72,7 +83,8 @@ impl Rules<'_> {
         let mut snapshots: Vec<_> = self.metadata.snapshots().collect();
         snapshots
             .sort_by_key(|each| (each.timestamp_ms(), each.sequence_number(), each.snapshot_id()));
-        let mut excess = snapshots.len().saturating_sub(self.policy.max_snapshots);
+        let mut excess =
+            snapshots.len().saturating_sub(most_snapshots(self.metadata, &self.policy));
         for snapshot in snapshots {
             let (id, time_ms) = (snapshot.snapshot_id(), snapshot.timestamp_ms());
             if pinned.contains(&id)

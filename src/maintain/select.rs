@@ -111,7 +111,8 @@ pub fn tasks(table: &IcebergTable, effort: Effort, only: &[Filter]) -> Result<Ve
             if only.is_empty() || only.iter().any(|filter| filter.covers(&levels) != Some(false)) {
                 let files = chosen.iter().map(|&index| group[index].clone()).collect();
                 let only_merges = !matches!(effort, Effort::Cluster { .. })
-                    && !chosen.iter().any(|&index| rules.is_due(&shapes[index]));
+                    && !(chosen.iter().map(|&index| &shapes[index]))
+                        .any(|shape| rules.is_due(shape) || shape.former_partitioning);
                 tasks.push(Task { partition: partitions::path(&levels), files, only_merges });
             }
         }

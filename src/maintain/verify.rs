@@ -10,9 +10,12 @@ use crate::env::Env;
 use crate::error::{Context, ErrorKind, Result, bail, contain_panic};
 use crate::store::Location;
 use crate::stored::StoredFile;
-use crate::table::iceberg::{FileEntry, IcebergTable};
+use crate::table::iceberg::{FileEntry, Head, IcebergTable};
 use crate::table::{Selection, Slice, Table};
 use crate::{scan, write};
+
+/// A later look is short, and a mount expires at most once a minute.
+const MAX_LOOKS: u32 = 5;
 
 #[derive(Debug, Default, Serialize)]
 pub struct Verified {
@@ -38,14 +41,14 @@ pub fn verify(
         Verified { snapshots: table.snapshots().len().min(1), ..Verified::default() };
     let contents = verified.note(table.contents(&Selection::Current))?;
     let slices = contents.as_ref().map_or(&[][..], |contents| &contents.slices);
-    let stored = iceberg.map_or(Ok(BTreeMap::new()), |table| verified.stored_files(table))?;
-    verified.files = stored.len().max(slices.len());
-    let step = || progress(stored.len() + slices.len());
-
-    let check = |file: &Arc<FileEntry>| Ok(check_stored(env, file).inspect(|()| step()));
-    for result in env.parallel_io(stored.values().collect(), check)? {
-        verified.note(result)?;
+    if let Some(table) = iceberg {
+        let history = check_history(table, &|files| progress(files + slices.len()))?;
+        verified.problems.extend(history.problems);
+        (verified.snapshots, verified.files) = (history.snapshots, history.files);
     }
+    let total = verified.files + slices.len();
+    let step = || progress(total);
+    verified.files = verified.files.max(slices.len());
     let schema = &table.description().schema;
     let read =
         |slice: &Arc<Slice>| Ok(contain_panic(|| decode(env, slice, schema)).inspect(|_| step()));
@@ -86,6 +89,34 @@ impl Verified {
             self.note(table.env().store.head(&location))?;
         }
         Ok(files)
+    }
+}
+
+/// Checks the files of every snapshot. Those that an expiry takes meanwhile are no damage, so after
+/// one it looks again, at what has not been found whole.
+fn check_history(table: &Arc<IcebergTable>, progress: Progress) -> Result<Verified> {
+    let (head, env) = (Head::new(table.clone()), table.env());
+    let (mut whole, mut looks) = (HashSet::new(), 1);
+    loop {
+        let (table, mut found) = (head.table(), Verified::default());
+        let mut files = found.stored_files(&table)?;
+        found.files = files.len();
+        files.retain(|location, _| !whole.contains(location));
+        let check = |file: &Arc<FileEntry>| {
+            Ok(check_stored(env, file).inspect(|()| progress(files.len() + whole.len())))
+        };
+        let results = env.parallel_io(files.values().collect(), check)?;
+        for (location, result) in files.into_keys().zip(results) {
+            whole.extend(found.note(result)?.map(|()| location));
+        }
+        let has_expired = |now: Arc<IcebergTable>| {
+            let mut ids = table.metadata().snapshots().map(|each| each.snapshot_id());
+            ids.any(|id| now.metadata().snapshot_by_id(id).is_none())
+        };
+        if found.problems.is_empty() || looks == MAX_LOOKS || !has_expired(head.refresh()?) {
+            return Ok(found);
+        }
+        looks += 1;
     }
 }
 

@@ -159,7 +159,9 @@ impl Tender {
             Err(error) => {
                 visit.open.env().metrics.add("maintenance_failures_total", &[], 1);
                 visit.warehouse.report(&format!("maintaining {}", visit.open.name()), &error);
-                LONGEST_PAUSE
+                // A damaged file fails every round, and the table's other work must keep its pace.
+                let is_damage = matches!(error.kind(), ErrorKind::Corrupt | ErrorKind::NotFound);
+                if is_damage { EXPIRY_INTERVAL } else { LONGEST_PAUSE }
             }
         };
         self.resume_at = Instant::now() + self.pause.min(longest);

@@ -80,7 +80,12 @@ impl Set {
                 return Ok(Self::default());
             }
         }
-        Self::parse(newest)
+        // Only other engines' snapshots remain. A delete made after this one was not in its set.
+        let mut set = Self::parse(newest)?;
+        if let Some(snapshot) = snapshot_id.and_then(|id| metadata.snapshot_by_id(id)) {
+            set.files.retain(|file| file.newest_ms < snapshot.timestamp_ms());
+        }
+        Ok(set)
     }
 
     fn parse(text: &str) -> Result<Self> {

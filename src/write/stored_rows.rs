@@ -18,7 +18,7 @@ use roaring::RoaringTreemap;
 
 use crate::env::Env;
 use crate::error::{Result, bail};
-use crate::stored::{self, Batches, Rows};
+use crate::stored::{self, Batches, Rows, StoredFile};
 use crate::table::iceberg::{FileEntry, IcebergTable, LiveFile};
 
 /// A schema with the lineage columns after its own, if the table's rows have lineage.
@@ -33,10 +33,18 @@ pub fn with_lineage(table: &IcebergTable, schema: &SchemaRef) -> Result<SchemaRe
 }
 
 /// The positions of a file's live rows.
-pub fn live_positions(env: &Env, file: &LiveFile) -> Result<RoaringTreemap> {
+pub fn live_positions(env: &Arc<Env>, file: &LiveFile) -> Result<RoaringTreemap> {
     let mut live = RoaringTreemap::new();
-    live.insert_range(0..file.entry.rows);
+    live.insert_range(0..open(env, file)?.rows());
     Ok(live - &*file.slice.dead_rows(env)?)
+}
+
+fn open(env: &Arc<Env>, file: &LiveFile) -> Result<StoredFile> {
+    let (stored, FileEntry { location, rows, .. }) = (file.slice.open(env)?, &*file.entry);
+    if stored.rows() != *rows {
+        bail!(Corrupt, "{location} has {} rows, and its manifest says {rows}", stored.rows());
+    }
+    Ok(stored)
 }
 
 /// The rows at some positions of a file, in order.
@@ -46,11 +54,7 @@ pub fn read(
     schema: &SchemaRef,
     positions: RoaringTreemap,
 ) -> Result<Batches> {
-    let (slice, stored) = (&file.slice, file.slice.open(env)?);
-    if stored.rows() != file.entry.rows {
-        let FileEntry { location, rows, .. } = &*file.entry;
-        bail!(Corrupt, "{location} has {} rows, and its manifest says {rows}", stored.rows());
-    }
+    let (slice, stored) = (&file.slice, open(env, file)?);
     // The reader visits every position that it is given, so it gets the fewer.
     let mut others = RoaringTreemap::new();
     others.insert_range(0..stored.rows());

@@ -36,7 +36,7 @@ impl ConditionalWrites {
 
     fn require(&self, env: &Env, directory: &Location) -> Result<()> {
         if self.0.get().is_none() && directory.local().is_none() {
-            let probe = directory.join(&format!(".probe-{}", env.clock.uuid()));
+            let probe = directory.join(&format!(".probe-{}.tmp", env.clock.uuid()));
             env.store.put(&probe, Bytes::from_static(b"first"))?;
             let second = env.store.put_new(&probe, Bytes::from_static(b"second"));
             // Orphan cleanup takes what cannot be removed now.

@@ -35,8 +35,23 @@ impl IcebergTable {
     }
 
     /// The name and unescaped value of each field of a file's own partitioning.
+    /// A level whose name has since gone to another transform, as when a bucket count changed, is
+    /// left out: its value would be taken for one of the new kind.
     pub fn partition_levels(&self, file: &FileEntry) -> Result<Vec<(String, Option<String>)>> {
-        self.spell_partition(self.spec(file.spec_id)?, &file.partition)
+        let (metadata, own) = (self.metadata(), self.spec(file.spec_id)?);
+        let meaning = |spec: &PartitionSpec, name: &str| {
+            let field = spec.fields().iter().find(|field| field.name == name);
+            field.map(|field| (field.source_id, field.transform))
+        };
+        let mut specs: Vec<_> = metadata.partition_specs_iter().collect();
+        specs
+            .sort_by_key(|it| (it.spec_id() == metadata.default_partition_spec_id(), it.spec_id()));
+        let mut levels = self.spell_partition(own, &file.partition)?;
+        levels.retain(|(name, _)| {
+            let now = specs.iter().rev().find_map(|spec| meaning(spec, name));
+            meaning(own, name).is_none_or(|then| Some(then) == now)
+        });
+        Ok(levels)
     }
 
     pub(super) fn spell_partition(
