@@ -23,7 +23,7 @@ pub use conform::conform;
 pub use constant::constant_array;
 pub use file::StoredFile;
 pub use mapping::{Mapping, StoredNames};
-pub use schema::{arrow_field, arrow_schema, arrow_type, is_uuid, parquet_schema, project};
+pub use schema::{arrow_schema, arrow_type, is_uuid, parquet_schema, project};
 
 use crate::error::Result;
 

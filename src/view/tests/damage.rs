@@ -2,6 +2,7 @@
 
 use arrow::array::{Int64Array, ListArray, StringArray};
 use arrow::buffer::OffsetBuffer;
+use arrow::datatypes::DataType;
 use iceberg::spec::ListType;
 use parquet::basic::Compression;
 use parquet::file::metadata::ParquetMetaDataWriter;
@@ -15,11 +16,13 @@ fn sample(codec: Compression) -> (SchemaRef, Vec<u8>) {
     let numbers =
         Arc::new(Int64Array::from_iter((0..200).map(|it| (it % 9 > 0).then_some(it / 4))));
     let offsets = OffsetBuffer::from_lengths([2; 100]);
-    let lists = ListArray::new(stored::arrow_field(&element).unwrap(), offsets, numbers, None);
+    let list = Type::List(ListType::new(element.into()));
+    let Ok(DataType::List(element)) = stored::arrow_type(&list) else { panic!("not a list") };
+    let lists = ListArray::new(element, offsets, numbers, None);
     let texts = StringArray::from_iter_values((0..100).map(|row| format!("text {}", row / 2)));
     let schema = schema_of([
         optional(1, "text", PrimitiveType::String),
-        NestedField::optional(2, "list", Type::List(ListType::new(element.into()))),
+        NestedField::optional(2, "list", list),
     ]);
     let properties = stored::writer_properties().set_compression(codec);
     let bytes = encode(&schema, vec![Arc::new(texts), Arc::new(lists)], properties);
