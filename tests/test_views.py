@@ -324,6 +324,18 @@ def test_v4_values_follow_the_column_not_the_name(lake, reader):
     assert rows(read(reader, table / "current")) == rows(pa.table(expected))
 
 
+@pytest.mark.parametrize("dead", [[0], [2500], list(range(9000))], ids=["first", "middle", "most"])
+def test_rows_are_deleted_from_a_version_2_file_of_duckdbs(lake, dead):
+    directory = lake.root / f"duckdb-{dead[-1]}"
+    table = pa.table({"id": range(20_000)})
+    live = delta_table(directory, table, dead)
+    base = quoted(directory / "base.parquet")
+    connect().execute(f"COPY (SELECT range AS id FROM range(20000)) TO {base} (PARQUET_VERSION V2)")
+    stored = pq.read_metadata(directory / "base.parquet").row_group(0).column(0)
+    assert "DELTA_BINARY_PACKED" in stored.encodings
+    assert pq.read_table(lake.mount / directory.name / "current") == live
+
+
 def test_v5_a_deleted_value_and_a_dropped_column_are_in_no_view(lake):
     table = pa.table({"id": range(100), "text": [f"text-{row}-unique" for row in range(100)]})
     delta_table(lake.root / "v5-row", table, [99], compression="none")
@@ -337,6 +349,10 @@ def test_v5_a_deleted_value_and_a_dropped_column_are_in_no_view(lake):
         assert any(b"text-99-unique" in file.read_bytes() for file in files(stored))
         (view,) = files(lake.mount / name / "current")
         assert b"text-99-unique" not in view.read_bytes()
+    (stored,) = files(location / "data")
+    chunk = pq.read_metadata(stored).row_group(0).column(1)
+    page = stored.read_bytes()[chunk.data_page_offset :][: chunk.total_compressed_size]
+    assert page[-32:] not in view.read_bytes()
     (view,) = files(lake.mount / "v5-row/current")
     assert b"text-98-unique" in view.read_bytes()
     texts = pq.read_table(view, read_dictionary=["text"])["text"].chunk(0)

@@ -22,9 +22,6 @@ pub const RATIO_FLOOR: u64 = 64 << 20;
 /// The parts of a workbook other than its sheets, such as shared text. They are held in memory.
 pub const WORKBOOK_BYTES: u64 = 128 << 20;
 
-/// A Parquet page, which is held in memory. Some writers put a whole column chunk in one.
-pub const PAGE_BYTES: u64 = 512 << 20;
-
 /// Records searched for the header, past a title or export details.
 pub const HEADER_RECORDS: usize = 50;
 

@@ -1,33 +1,30 @@
 //! Decodes chosen rows and columns of a stored file, a row group at a time.
 
-use std::io::{BufReader, Read};
 use std::ops::Range;
 use std::sync::Arc;
 
-use arrow::array::RecordBatch;
+use arrow::array::{BooleanArray, RecordBatch};
+use arrow::compute::filter_record_batch;
 use arrow::datatypes::{
     DataType, FieldRef, Schema as ArrowSchema, SchemaRef as ArrowSchemaRef, TimeUnit,
 };
-use bytes::{Buf, Bytes};
 use iceberg::spec::{Literal, SchemaRef};
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::{
     ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReader,
     ParquetRecordBatchReaderBuilder, RowSelection, RowSelector,
 };
-use parquet::basic::Type as Physical;
-use parquet::file::reader::{ChunkReader, Length};
+use parquet::basic::{Encoding, Type as Physical};
 use roaring::RoaringTreemap;
 
 use super::conform::{Constants, conform_placed, places};
+use super::pages::Pages;
 use super::{Batches, Mapping, StoredFile, arrow_schema};
 use crate::error::{Context, Result, bail, contain_panic};
 
 const BATCH_ROWS: usize = 8192;
 /// Wide rows get shorter batches, of about this many stored bytes.
 const BATCH_BYTES: usize = 4 << 20;
-/// A row group's columns are read whole up to this size, and page by page above it.
-const HELD_BYTES: u64 = 16 << 20;
 
 /// Rows by their position in the file.
 #[derive(Clone, Copy)]
@@ -79,8 +76,20 @@ impl StoredFile {
             constants: constants.to_vec(),
             pending: pending.into_iter(),
             reader: None,
+            unskipped: None,
             owed: 0,
         }))
+    }
+
+    /// Brings what [`StoredFile::batches`] reads of a row group into the cache.
+    pub fn fetch_group(&self, schema: &SchemaRef, mapping: &Mapping, group: usize) -> Result<()> {
+        let metadata = self.arrow_metadata().context(self.id())?;
+        let roots =
+            places(schema.as_struct(), metadata.schema().fields(), mapping).context(self.id())?;
+        let leaves = metadata.parquet_schema();
+        let wanted = (0..leaves.num_columns())
+            .filter(|&leaf| roots.contains(&Some(leaves.get_column_root_idx(leaf))));
+        self.fetch(&wanted.map(|leaf| (group, leaf)).collect::<Vec<_>>())
     }
 
     /// The file's own Arrow schema, from its Parquet types alone. INT96 reads as microseconds,
@@ -153,6 +162,8 @@ struct Decoder {
     constants: Vec<(i32, Option<Literal>)>,
     pending: std::vec::IntoIter<(usize, RowSelection)>,
     reader: Option<ParquetRecordBatchReader>,
+    /// The rows to keep of those that `reader` has yet to give, where it gives them all.
+    unskipped: Option<RowSelection>,
     /// Rows that the footer says the open row group has yet to give.
     owed: i128,
 }
@@ -160,7 +171,15 @@ struct Decoder {
 impl Decoder {
     fn advance(&mut self) -> Result<Option<RecordBatch>> {
         loop {
-            if let Some(batch) = self.reader.as_mut().and_then(Iterator::next).transpose()? {
+            if let Some(mut batch) = self.reader.as_mut().and_then(Iterator::next).transpose()? {
+                if let Some(rows) = &mut self.unskipped {
+                    let runs = rows.split_off(batch.num_rows());
+                    let keep = runs.iter().flat_map(|run| vec![!run.skip; run.row_count]);
+                    batch = filter_record_batch(&batch, &BooleanArray::from_iter(keep))?;
+                    if batch.num_rows() == 0 {
+                        continue;
+                    }
+                }
                 self.owed -= batch.num_rows() as i128;
                 return conform_placed(
                     &batch,
@@ -182,7 +201,7 @@ impl Decoder {
         }
     }
 
-    fn open(&self, group: usize, rows: RowSelection) -> Result<ParquetRecordBatchReader> {
+    fn open(&mut self, group: usize, rows: RowSelection) -> Result<ParquetRecordBatchReader> {
         let stored = self.file.metadata().row_group(group);
         let columns = (0..stored.num_columns()).filter(|column| self.mask.leaf_included(*column));
         let chunks: Vec<_> = columns.map(|column| (group, column)).collect();
@@ -196,7 +215,12 @@ impl Decoder {
                 .with_row_groups(vec![group])
                 .with_projection(self.mask.clone())
                 .with_batch_size((BATCH_BYTES / row_bytes.max(1)).clamp(1, BATCH_ROWS));
-        if rows.skipped_row_count() > 0 {
+        // The parquet crate cannot skip within the 256-value miniblocks that DuckDB writes.
+        let can_skip = !chunks.iter().any(|(_, column)| {
+            stored.column(*column).encodings_mask().is_set(Encoding::DELTA_BINARY_PACKED)
+        });
+        self.unskipped = Some(rows).filter(|rows| rows.skipped_row_count() > 0);
+        if let Some(rows) = self.unskipped.take_if(|_| can_skip) {
             builder = builder.with_row_selection(rows);
         }
         Ok(builder.build()?)
@@ -212,74 +236,5 @@ impl Iterator for Decoder {
             (self.reader, self.pending, self.owed) = (None, Vec::new().into_iter(), 0);
         }
         next
-    }
-}
-
-/// The file as the parquet crate reads it.
-struct Pages {
-    file: StoredFile,
-    /// Chunks already in memory, by their offset, in order.
-    held: Vec<(u64, Bytes)>,
-}
-
-impl Pages {
-    fn new(file: &StoredFile, chunks: &[(usize, usize)]) -> Result<Self> {
-        file.prefetch(chunks);
-        let mut ranges: Vec<_> =
-            chunks.iter().map(|&(group, column)| file.chunk_range(group, column)).collect();
-        ranges.sort_by_key(|range| (range.start, range.end));
-        if ranges.iter().map(|range| range.end - range.start).sum::<u64>() > HELD_BYTES {
-            ranges.clear();
-        }
-        let held = ranges.into_iter().map(|range| Ok((range.start, file.read(range)?)));
-        Ok(Self { file: file.clone(), held: held.collect::<Result<_>>()? })
-    }
-
-    /// The held bytes from an offset to the end of its chunk.
-    fn held_from(&self, offset: u64) -> Option<Bytes> {
-        let (start, chunk) =
-            self.held[..self.held.partition_point(|(start, _)| *start <= offset)].last()?;
-        let skip = (offset - start) as usize;
-        (skip < chunk.len()).then(|| chunk.slice(skip..))
-    }
-}
-
-impl Length for Pages {
-    fn len(&self) -> u64 {
-        u64::MAX
-    }
-}
-
-impl ChunkReader for Pages {
-    type T = Box<dyn Read>;
-
-    fn get_read(&self, start: u64) -> parquet::errors::Result<Self::T> {
-        if let Some(held) = self.held_from(start) {
-            return Ok(Box::new(held.reader()));
-        }
-        let rest = start..self.file.chunk_end(start).unwrap_or(start);
-        Ok(Box::new(BufReader::new(RangeReader { file: self.file.clone(), rest })))
-    }
-
-    fn get_bytes(&self, start: u64, length: usize) -> parquet::errors::Result<Bytes> {
-        match self.held_from(start).filter(|held| held.len() >= length) {
-            Some(held) => Ok(held.slice(..length)),
-            None => Ok(self.file.read(start..start.saturating_add(length as u64))?),
-        }
-    }
-}
-
-struct RangeReader {
-    file: StoredFile,
-    rest: Range<u64>,
-}
-
-impl Read for RangeReader {
-    fn read(&mut self, into: &mut [u8]) -> std::io::Result<usize> {
-        let bytes = self
-            .file
-            .read(self.rest.start..self.rest.end.min(self.rest.start + into.len() as u64))?;
-        self.rest.start += bytes.len() as u64;
-        bytes.reader().read(into)
     }
 }

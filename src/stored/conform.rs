@@ -156,6 +156,10 @@ fn widen(array: &ArrayRef, target: &DataType) -> Result<ArrayRef> {
             let scaled = cast(&DataType::Timestamp(*unit, zone.clone()))?;
             Ok(make_array(scaled.into_data().into_builder().data_type(target.clone()).build()?))
         }
+        (stored @ DataType::Timestamp(..), DataType::Date32 | DataType::Time64(_))
+        | (stored @ DataType::Float64, DataType::Float32) => {
+            bail!(Corrupt, "is stored as {stored}, which {target} cannot hold exactly")
+        }
         (stored, _) if stored.is_numeric() && scale(stored) > scale(target) => {
             bail!(Corrupt, "is stored as {stored}, which {target} cannot hold exactly")
         }

@@ -128,10 +128,15 @@ impl StoredFile {
         }
     }
 
-    /// Brings `(group, column)` chunks into the cache with as few requests as their places
-    /// allow, all at once. A failure is left for the read that needs the bytes to report.
+    /// [`StoredFile::fetch`], with a failure left for the read that needs the bytes to report.
     pub fn prefetch(&self, chunks: &[(usize, usize)]) {
-        let Source::Remote(location) = &self.source else { return };
+        let _ = self.fetch(chunks);
+    }
+
+    /// Brings `(group, column)` chunks into the cache with as few requests as their places
+    /// allow, all at once.
+    pub(super) fn fetch(&self, chunks: &[(usize, usize)]) -> Result<()> {
+        let Source::Remote(location) = &self.source else { return Ok(()) };
         let mut wanted: Vec<_> = chunks
             .iter()
             .flat_map(|&(group, column)| blocks(self.chunk_range(group, column)))
@@ -154,13 +159,14 @@ impl StoredFile {
                 _ => requests.push((block.clone(), vec![(block, claim)])),
             }
         }
-        let _ = self.env.parallel_io(requests, |(span, claims)| {
+        self.env.parallel_io(requests, |(span, claims)| {
             let fetched = self.env.store.get_range(location, span.clone());
             for (block, claim) in claims {
                 claim.fill(fetched.clone().map(|bytes| bytes.slice(within(&block, span.start))));
             }
             fetched.map(drop)
-        });
+        })?;
+        Ok(())
     }
 
     /// The end of the chunk that holds a byte.

@@ -46,7 +46,12 @@ impl Mapping {
         let first = |same: fn(&str, &str) -> bool| {
             names.iter().find_map(|name| siblings.iter().position(|(stored, _)| same(stored, name)))
         };
-        Ok(first(|a, b| a == b).or_else(|| first(str::eq_ignore_ascii_case)))
+        // A column that another field names exactly is that field's.
+        let (Self::FieldId(all) | Self::Name(all)) = self;
+        let is_free = |at: &usize| {
+            !all.iter().flat_map(|all| all.values().flatten()).any(|name| name == siblings[*at].0)
+        };
+        Ok(first(|a, b| a == b).or_else(|| first(str::eq_ignore_ascii_case).filter(is_free)))
     }
 
     /// Equal for mappings that find the same fields.
@@ -58,5 +63,24 @@ impl Mapping {
         let mut hasher = xxhash_rust::xxh3::Xxh3::new();
         std::hash::Hash::hash(names, &mut hasher);
         format!("{kind}{:x}", hasher.digest())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use iceberg::spec::PrimitiveType;
+
+    use super::*;
+
+    #[test]
+    fn v4_another_letter_case_matches_only_a_column_that_no_field_names() {
+        let names = [(1, ["a", "b"]), (2, ["A", "A"]), (3, ["c", "c"])];
+        let names = names.map(|(id, names)| (id, names.map(str::to_owned).to_vec()));
+        let mapping = Mapping::FieldId(Some(Arc::new(names.into())));
+        let find = |id| {
+            let field = NestedField::optional(id, "", PrimitiveType::Int.into());
+            mapping.find(&field, &[("a", None), ("C", None)]).unwrap()
+        };
+        assert_eq!([1, 2, 3].map(find), [Some(0), None, Some(1)]);
     }
 }

@@ -6,6 +6,8 @@ mod constant;
 mod file;
 pub mod footer;
 mod mapping;
+mod page_check;
+mod pages;
 mod schema;
 mod thrift_check;
 
@@ -23,6 +25,7 @@ pub use conform::conform;
 pub use constant::constant_array;
 pub use file::StoredFile;
 pub use mapping::{Mapping, StoredNames};
+pub use page_check::CheckedHeader;
 pub use schema::{arrow_schema, arrow_type, is_uuid, parquet_schema, project};
 
 use crate::error::Result;

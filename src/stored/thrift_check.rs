@@ -50,12 +50,27 @@ impl Walk<'_> {
                 0 => self.signed()?,
                 step => id.wrapping_add(step.into()),
             };
+            if !self.is_typed_rightly(id, header & 15) {
+                bail!(Corrupt, "its footer is damaged");
+            }
             self.path.push(id);
             // A boolean field's value is in its header.
             if !matches!(header & 15, 1 | 2) {
                 self.value(header & 15, depth + 1)?;
             }
             self.path.pop();
+        }
+    }
+
+    /// The decoder cuts an id to 16 bits and goes by that alone, so a field under another id or
+    /// type could hide the schema from this walk.
+    fn is_typed_rightly(&self, id: i64, kind: u8) -> bool {
+        match (&self.path[..], id) {
+            ([], 1 | 3) | ([2], 1..=3 | 5..=9) => matches!(kind, 4..=6),
+            ([], 2 | 4 | 5 | 7) => kind == 9,
+            ([], 6 | 9) | ([2], 4) => kind == 8,
+            ([], 8) | ([2], 10) => kind == 12,
+            _ => i16::try_from(id).is_ok(),
         }
     }
 
@@ -105,5 +120,19 @@ impl Walk<'_> {
 
     fn signed(&mut self) -> Result<i64> {
         self.varint().map(|zigzag| (zigzag >> 1) as i64 ^ -((zigzag & 1) as i64))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_schema_under_another_id_or_type_is_refused() {
+        let one_element = [0x1c, 0, 0];
+        let footer = |field: &[u8]| check(&[field, &one_element].concat());
+        assert!(footer(&[0x29]).is_ok());
+        // Field 65538, and field 2 as an integer.
+        assert!(footer(&[0x09, 0x84, 0x80, 0x08]).is_err() && footer(&[0x25]).is_err());
     }
 }

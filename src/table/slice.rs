@@ -101,7 +101,7 @@ impl Slice {
         match &self.base {
             Base::Stored { location, size } => StoredFile::open(env, location, *size),
             Base::Derived(derived) => {
-                let key = format!("derived\0{}", derived.id());
+                let key = format!("derived\0{}\0{}", env!("CARGO_PKG_VERSION"), derived.id());
                 let file = env.cache.file(&key, |out| derived.write(out))?;
                 StoredFile::cached(env, &key, file, derived.modified_ms())
             }

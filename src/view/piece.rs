@@ -92,7 +92,9 @@ impl<'a> Merger<'a> {
         if first.header.kind == Kind::Dictionary {
             filtered.push(renumbering.filter(&first.header, reader.body(first)?, shape.width)?);
         }
-        for rows in self.split(first.rows.start..last.rows.end, min_pages) {
+        // After an empty page, one that continues a row starts earlier than it does.
+        let start = self.pages.iter().map(|page| page.rows.start).min().unwrap_or(0);
+        for rows in self.split(start..last.rows.end, min_pages) {
             for page in self.pages {
                 let shared = rows.start.max(page.rows.start)..rows.end.min(page.rows.end);
                 let keep = live_ranges(&self.dead, shared, page.rows.start);

@@ -51,6 +51,8 @@ pub fn open(view: &Opened, group: &Group) -> Result<StoredFile> {
 fn write(view: &Opened, group: &Group, out: &mut File) -> Result<()> {
     let schema = columns_to_rewrite(view, group)?;
     let dead = view.slice.dead_rows(&view.env)?;
+    // A store that stalls must not do so while memory that other tables need is reserved.
+    view.base.fetch_group(&schema, &view.slice.mapping, group.index)?;
     let stored = view.base.metadata().row_group(group.index).columns().iter();
     let memory =
         stored.map(|it| 2 * it.compressed_size() + it.uncompressed_size().min(COLUMN_MEMORY));
