@@ -272,3 +272,33 @@ def test_a_table_on_s3_is_read_and_followed(tarnfs, bucket, minio):
     assert keys(current) == [1, 2]
     write_deltalake(f"{bucket}/t", ids(3), mode="append", storage_options=options)
     wait_for(lambda: keys(current) == [1, 2, 3], "the commit to appear")
+
+
+def test_changes_across_an_optimize_replicate_into_a_table_with_a_key(tarnfs, warehouse):
+    path = warehouse / "t"
+    for key in (1, 2):
+        write_deltalake(path, pa.table({"id": [key], "v": ["first"]}), mode="append")
+    DeltaTable(path).update({"v": "'second'"}, predicate="id = 1")
+    DeltaTable(path).optimize.compact()
+    DeltaTable(path).update({"v": "'third'"}, predicate="id = 1")
+    tarnfs("create", warehouse / "copy", "--columns", "id bigint, v string", "--key", "id")
+    mount = tarnfs.mount(warehouse)
+    for changes in ["..1", "1..main"]:
+        shutil.copy(mount / f"t/changes/{changes}.parquet", mount / "copy/inbox/next.parquet")
+    assert rows(read_views(mount / "copy/current")) == delta_reads(path)
+
+
+def test_a_table_made_again_in_the_same_place_has_its_own_changes(tarnfs, warehouse):
+    mount = tarnfs.mount(warehouse, "--refresh", "0s")
+    for first in (1, 10):
+        shutil.rmtree(warehouse / "t", ignore_errors=True)
+        for key in (first, first + 1):
+            write_deltalake(warehouse / "t", ids(key), mode="append")
+        assert keys(mount / "t/changes/1") == [first + 1]
+
+
+def test_changes_across_a_lossy_change_of_type_are_refused(tarnfs, warehouse):
+    for value in [datetime.datetime(2025, 1, 1, 10), datetime.date(2025, 1, 1)]:
+        table = pa.table({"v": [value]})
+        write_deltalake(warehouse / "t", table, mode="overwrite", schema_mode="overwrite")
+    assert "cannot hold exactly" in tarnfs.fails("cat", warehouse / "t", "--changes", "1")

@@ -1,5 +1,6 @@
 """Hudi tables through a mount. tests/engines/test_hudi.py compares with Spark."""
 
+import datetime
 import json
 import random
 
@@ -499,3 +500,58 @@ def test_random_commits_on_s3_match_a_model(tarnfs, warehouse, bucket, minio):
             out.write(file.read_bytes())
     mount = tarnfs.mount(bucket)
     assert {instant: column(mount / f"t/snapshots/{instant}") for instant in expected} == expected
+
+
+def test_logs_that_flink_merged_into_one_entry_all_count(tarnfs, warehouse):
+    table, _ = start(warehouse, 9)
+    write = table.begin().upsert("g", [row(0, 20, "first")]).upsert("g", [row(1, 20, "second")])
+    write.stats[""] = [write.stats[""][-1] | {"logFiles": [file.name for file in write.files]}]
+    write.commit()
+    assert column(tarnfs.mount(warehouse) / "t/current") == BASE | {0: "first", 1: "second"}
+
+
+def test_changes_wait_for_a_write_that_would_join_an_earlier_snapshot(tarnfs, warehouse):
+    table, first = start(warehouse, 6)
+    table.epoch = datetime.datetime.now(datetime.UTC) - datetime.timedelta(hours=1)
+    slow = table.begin().base("h", [row(7, 1, "slow")])
+    quick = table.begin().upsert("g", [row(0, 20, "quick")]).commit()
+    mount = tarnfs.mount(warehouse, "--refresh", "0s")
+    changes = mount / f"t/changes/{first.instant}..{quick.instant}"
+    assert not changes.exists() and slow.instant in mount.errors()
+    slow.commit()
+    assert column(changes) == {0: "quick", 7: "slow"}
+
+
+def test_a_snapshots_paths_outlive_a_compaction_that_joins_it(tarnfs, warehouse):
+    table, _ = start(warehouse, 6)
+    compaction = table.compaction("g")
+    last = table.begin().upsert("g", [row(1, 20, "after")]).commit()
+    snapshot = f"t/snapshots/{last.instant}"
+    listed = names(tarnfs.mount(warehouse) / snapshot)
+    compaction.base("g", [row(key, 10, "base", "b") for key in range(4)]).commit()
+    later = tarnfs.mount(warehouse) / snapshot
+    assert names(later) != listed
+    assert sum(pq.read_metadata(later / name).num_rows for name in listed) == 4
+
+
+@pytest.mark.parametrize("mounted", ["before", "while empty"])
+def test_a_commit_file_that_is_seen_before_it_is_filled(tarnfs, warehouse, mounted):
+    table, first = start(warehouse, 6)
+    mount = tarnfs.mount(warehouse, "--refresh", "0s")
+    if mounted == "before":
+        assert history(mount) == [first.instant]
+    write = table.begin("commit").base("g", [row(0, 20, "new")])
+    (table.timeline / f"{write.instant}.commit").touch()
+    assert len(history(mount)) == (1 if mounted == "before" else 2)
+    write.commit()
+    assert column(mount / "t/current") == {0: "new"}
+
+
+@pytest.mark.parametrize(
+    ("setting", "value", "lost"),
+    [("recordkey", "uuid", "key"), ("ordering", "ts,a", "ordering")],
+)
+def test_create_from_warns_of_what_it_cannot_carry_over(tarnfs, warehouse, setting, value, lost):
+    start(warehouse, 9, properties={f"table.{setting}.fields": value})
+    report = tarnfs("create", warehouse / "copy", "--from", warehouse / "t")
+    assert "4 rows" in report and f"warning: the source's {lost}" in report

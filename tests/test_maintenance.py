@@ -210,8 +210,8 @@ def test_orphan_cleanup_takes_old_metadata_that_commits_left(tarnfs, warehouse):
     ],
 )
 def test_c5_orphan_cleanup_stops_at_a_doubt(tarnfs, warehouse, doubt, message):
-    table = churned(tarnfs, warehouse / "t")
     other = churned(tarnfs, warehouse / "other")
+    table = churned(tarnfs, warehouse / "t")
     match doubt:
         case "lost manifest list":
             os.remove(pyiceberg_table(table.location).snapshots()[0].manifest_list)

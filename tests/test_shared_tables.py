@@ -56,6 +56,9 @@ def test_changes_lead_from_each_snapshot_to_the_next(tarnfs, shared, table_forma
                 assert len(old) + ops.count("insert") - ops.count("delete") == len(new)
                 came = changes.filter(pa.array([op != "delete" for op in ops], pa.bool_()))
                 assert readers.rows(came.drop_columns("_op")) <= readers.rows(new)
+                if old.schema == new.schema:
+                    added = readers.rows(new) - readers.rows(old)
+                    assert readers.rows(came.drop_columns("_op")) == added
 
 
 def test_public_tables_read_the_same_from_s3(tarnfs, shared, minio, bucket, subtests):

@@ -86,7 +86,7 @@ fn follow(args: &Args, env: &Arc<Env>, open: &OpenTable, mut cursor: String) -> 
     let mut printed_header = None;
     loop {
         let table = open.table()?;
-        let newer = table.current().filter(|current| current.id != cursor);
+        let newer = table.current().filter(|now| now.id != cursor && table.awaits(now).is_none());
         let Some(range) =
             first.take().or_else(|| newer.map(|current| format!("{cursor}..{}", current.id)))
         else {

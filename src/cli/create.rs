@@ -83,6 +83,18 @@ pub fn run(args: Args) -> Result<()> {
     let columns = head.table().metadata().current_schema().as_struct().fields().len();
     let mut text = format!("created {location} with {}", count(columns, "column"));
     text.extend(copied.as_ref().map(Copied::describe));
+    if let Some(theirs) = source.as_ref().map(|(_, table)| table.description()) {
+        if args.key.is_none() && theirs.key != definition.key {
+            text +=
+                "\nwarning: the source's key is not made of plain columns, so this table has none";
+        } else if args.ordering.is_none()
+            && !definition.key.is_empty()
+            && theirs.ordering != definition.ordering
+        {
+            text +=
+                "\nwarning: the source's ordering is not one plain column, so later rows win here";
+        }
+    }
     let spec = head.table().metadata().default_partition_spec().clone();
     for level in spec.fields().iter().filter(|field| field.name.starts_with(['_', '.'])) {
         text += &format!(

@@ -6,9 +6,11 @@
 
 use std::collections::HashMap;
 use std::fs::File;
+use std::hash::Hash;
 use std::sync::Arc;
 
 use iceberg::spec::{Literal, NestedField, PrimitiveType, Schema, SchemaRef, Type};
+use xxhash_rust::xxh3::Xxh3;
 
 use super::net::{INSERT, Net};
 use super::{all_rows, live_rows};
@@ -42,6 +44,12 @@ impl Changes {
                 (commit.parent.as_deref().map(find).transpose()?, commit)
             }
         };
+        if let Some(write) = from.iter().chain([&to]).find_map(|end| table.awaits(end)) {
+            bail!(
+                NotFound,
+                "the write {write} began earlier and is unfinished; try again once it completes or is rolled back"
+            );
+        }
         Ok(Self { env: env.clone(), table: table.clone(), from, to })
     }
 
@@ -87,7 +95,7 @@ impl Changes {
         Ok(Contents { schema: self.schema()?, levels: Vec::new(), slices })
     }
 
-    /// The rows, with [`Changes::schema`], in an order that depends on nothing else.
+    /// The rows, with [`Changes::schema`], in an order that [`Derived::id`] fixes.
     pub fn rows(&self) -> Result<Batches> {
         let schema = self.schema()?;
         let Some(from) = &self.from else {
@@ -217,12 +225,17 @@ impl Derived for Changes {
         // With their times, because a table made again in the same place can repeat an id.
         let from = self.from.as_ref().map(Snapshot::name).unwrap_or_default();
         let description = self.table.description();
+        // The steps decide the order of the rows, and expiry can change them.
+        let mut steps = Xxh3::new();
+        for (before, after) in self.from.iter().flat_map(|from| self.steps(from)) {
+            (&before.id, &after.id).hash(&mut steps);
+        }
         format!(
-            "{} changes {from}..{} by {:?} {}",
+            "{} changes {from}..{} by {:?} in {:x}",
             description.location,
             self.to.name(),
             description.key,
-            env!("CARGO_PKG_VERSION")
+            steps.digest()
         )
     }
 

@@ -89,23 +89,29 @@ impl Net {
         Ok(())
     }
 
+    /// Without a key an update is a delete and an insert. All deletes then come first, so that
+    /// the changes also replicate the table into one that has a key.
     pub fn finish(mut self) -> Batches {
         let mut first = Some(std::mem::replace(&mut self.pile, Pile::new(0, 0)));
+        let mut inserts = self.key.is_empty().then(|| Pile::new(0, HELD_BYTES));
         let mut files = Vec::new();
         super::chain(std::iter::from_fn(move || {
-            let pile = first
-                .take()
-                .map(Ok)
-                .or_else(|| files.pop().map(|(pile, file)| Pile::load(&self.env, pile, file)))?;
-            Some(pile.map(|pile| {
+            let spilled = || files.pop().map(|(pile, file)| Pile::load(&self.env, pile, file));
+            let pile = first.take().map(Ok).or_else(spilled).or_else(|| inserts.take().map(Ok))?;
+            Some(pile.and_then(|pile| {
                 for file in pile.files {
                     files.push((Pile::new(pile.depth + 1, pile.limit), file));
                 }
-                let batches: Vec<_> = settle(&pile.held)
-                    .chunks(BATCH_ROWS)
-                    .map(|changes| self.batch(changes))
-                    .collect();
-                Box::new(batches.into_iter()) as Batches
+                let mut changes = settle(&pile.held);
+                if let Some(inserts) = &mut inserts {
+                    for (_, row) in changes.extract_if(.., |(op, _)| *op == INSERT) {
+                        let row = Bytes::copy_from_slice(row);
+                        inserts.push(&self.env, Record { sign: 1, key: row.clone(), row })?;
+                    }
+                }
+                let batches: Vec<_> =
+                    changes.chunks(BATCH_ROWS).map(|changes| self.batch(changes)).collect();
+                Ok(Box::new(batches.into_iter()) as Batches)
             }))
         }))
     }
@@ -243,6 +249,7 @@ mod tests {
         let directory = tempfile::tempdir().unwrap();
         let fields = [("_op", DataType::Utf8), ("k", DataType::Int32), ("v", DataType::Int32)];
         let schema = Schema::new(fields.map(|(name, of)| Field::new(name, of, true)).to_vec());
+        let is_keyed = !key.is_empty();
         let mut net = Net::new(&Env::for_test(directory.path()), Arc::new(schema), key).unwrap();
         net.pile.limit = limit;
         for (rows, sign) in [(left, -1), (came, 1)] {
@@ -257,6 +264,7 @@ mod tests {
             let ops = batch.column(0).as_string::<i32>().iter().flatten().enumerate();
             changes.extend(ops.map(|(row, op)| (op.to_owned(), number(1, row), number(2, row))));
         }
+        assert!(is_keyed || changes.is_sorted_by_key(|(op, ..)| op == INSERT));
         changes.sort();
         changes
     }
@@ -271,6 +279,12 @@ mod tests {
                 [("delete".into(), 1, 1), ("insert".into(), 4, 4), ("update".into(), 3, 30)]
             );
         }
+    }
+
+    #[test]
+    fn without_a_key_deletes_come_first_even_when_spilled() {
+        let rows = |value| (0..50).map(|key| (key, value)).collect::<Vec<_>>();
+        assert_eq!(net(vec![], 400, &rows(1), &rows(2)).len(), 100);
     }
 
     #[test]

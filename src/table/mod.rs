@@ -116,6 +116,16 @@ pub trait Table: Send + Sync {
         snapshot.keeps_rows()
     }
 
+    /// Whether a write that completes late can still join a snapshot that is already listed.
+    fn has_open_snapshots(&self) -> bool {
+        false
+    }
+
+    /// A write under way that will change this snapshot's rows if it completes.
+    fn awaits(&self, _: &Snapshot) -> Option<&str> {
+        None
+    }
+
     /// Lists slices from metadata alone. Repeated calls are cheap.
     fn contents(&self, selection: &Selection) -> Result<Arc<Contents>>;
 

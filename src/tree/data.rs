@@ -9,7 +9,7 @@ use super::{Entries, LEVEL_MAX};
 use crate::error::{ErrorKind, Result, bail};
 use crate::render::Form;
 use crate::scan::Changes;
-use crate::table::{Contents, Origin, Selection, Table};
+use crate::table::{Contents, Derived, Origin, Selection, Table};
 use crate::view::{self, View, ViewKind};
 use crate::warehouse::OpenTable;
 
@@ -93,6 +93,7 @@ impl DataDirectory {
             directory.rows.clone(),
             directory.path.clone(),
             directory.flat,
+            directory.time_ms,
         );
         Ok(Node::new(Some(&table), identity, Body::Data(Arc::new(directory))))
     }
@@ -130,7 +131,7 @@ impl DataDirectory {
                 return Ok(Some(node));
             }
         }
-        if self.is_fixed() {
+        if self.is_fixed() && !(table.has_open_snapshots() && matches!(self.rows, Rows::Of(_))) {
             return Ok(None);
         }
         // The table may have had no snapshot at all when this was listed.
@@ -207,12 +208,15 @@ impl DataDirectory {
             Rows::Of(selection) => table.contents(selection),
             Rows::Changes(range) => {
                 let changes = Changes::parse(env, table, range)?;
-                env.memory.memo(&format!("changes {} {range}", self.table.serial()), || {
-                    let contents = changes.contents()?;
-                    // Unread changes keep a version of the table's metadata alive.
-                    let weight = (contents.slices.len() + table.snapshots().len()) * 1024;
-                    Ok((contents, weight))
-                })
+                env.memory.memo(
+                    &format!("changes {} {}", self.table.serial(), changes.id()),
+                    || {
+                        let contents = changes.contents()?;
+                        // Unread changes keep a version of the table's metadata alive.
+                        let weight = (contents.slices.len() + table.snapshots().len()) * 1024;
+                        Ok((contents, weight))
+                    },
+                )
             }
         }
     }

@@ -32,11 +32,12 @@ def by_partition(item: Any) -> dict[str, Any]:
 
 
 WRITTEN = {"fileId": "string", "path": "string", "prevCommit": "string", "baseFile": "string"}
+LOG_FILES = {"logFiles": {"type": "array", "items": "string"}}
 COMMIT = record(
     "HoodieCommitMetadata",
     {
         "partitionToWriteStats": by_partition(
-            record("HoodieWriteStat", WRITTEN | {"totalWriteBytes": "long"})
+            record("HoodieWriteStat", WRITTEN | {"totalWriteBytes": "long"} | LOG_FILES)
         ),
         "partitionToReplaceFileIds": by_partition("string"),
         "extraMetadata": {"type": "map", "values": "string"},
@@ -84,7 +85,7 @@ class Table:
         self.columns = {"id": "int", "ts": "long", "a": "string", "b": "string"}
         self.timeline = path / (".hoodie/timeline" if version >= 8 else ".hoodie")
         self.timeline.mkdir(parents=True)
-        self.ticks = itertools.count()
+        self.epoch, self.ticks = datetime.datetime(2025, 1, 15), itertools.count()
         # The instant and the base file, if any, that each group's next log follows.
         self.heads: dict[str, tuple[str, str]] = {}
         settings = {
@@ -105,7 +106,7 @@ class Table:
         (path / ".hoodie/hoodie.properties").write_text("".join(lines))
 
     def tick(self) -> str:
-        time = datetime.datetime(2025, 1, 15) + datetime.timedelta(seconds=next(self.ticks))
+        time = self.epoch + datetime.timedelta(seconds=next(self.ticks))
         return time.strftime("%Y%m%d%H%M%S000")
 
     def begin(self, action: str = "deltacommit", operation: str = "UPSERT") -> "Write":

@@ -42,10 +42,12 @@ impl Definition {
 
     /// The columns, key, ordering and partitioning of another table.
     pub fn like(table: &Description) -> Self {
+        // Hudi may name a key that is not a column, several ordering columns, or one with no key.
+        let is_column = |name: &String| columns::find_plain(&table.schema, name).is_ok();
+        let key = if table.key.iter().all(is_column) { table.key.clone() } else { Vec::new() };
         Self {
-            key: table.key.clone(),
-            // Hudi may name an ordering column for a table that has no key.
-            ordering: table.ordering.clone().filter(|_| !table.key.is_empty()),
+            ordering: table.ordering.clone().filter(|name| !key.is_empty() && is_column(name)),
+            key,
             partition_by: table.partitioning.clone(),
             ..Self::new(Schema::clone(&table.schema))
         }

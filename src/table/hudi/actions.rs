@@ -18,7 +18,7 @@ use crate::store::Location;
 use crate::stored::{Mapping, Rows, StoredFile};
 
 /// The Avro fields that the types here have. Leaving out the others keeps large commits small.
-const FIELDS: [&str; 11] = [
+const FIELDS: [&str; 12] = [
     "partitionToWriteStats",
     "partitionToReplaceFileIds",
     "extraMetadata",
@@ -26,6 +26,7 @@ const FIELDS: [&str; 11] = [
     "path",
     "prevCommit",
     "baseFile",
+    "logFiles",
     "totalWriteBytes",
     "filePathsToBeDeletedPerPartition",
     "filePath",
@@ -65,6 +66,8 @@ pub struct Written {
     pub prev_commit: Option<String>,
     /// For a log, the base file that it updates.
     pub base_file: Option<String>,
+    /// For a log, those of its slice, whichever commits wrote them.
+    pub log_files: Option<Vec<String>>,
     pub total_write_bytes: Option<i64>,
 }
 

@@ -82,7 +82,17 @@ pub fn gather(timeline: &Timeline, commits: &[Arc<Commit>], partitions: &Partiti
             if let Some(parsed) = Name::parse(name).filter(|_| written.total_write_bytes != Some(0))
             {
                 let group = groups.entry((partition, parsed.group)).or_default();
-                group.written.push((name, &write.instant, written));
+                // Flink merges a checkpoint's flushes into one entry, whose path is only the last
+                // log. Before Hudi 1.0 a log's name does not tell its commit, so it is surveyed.
+                let is_own = |log: &&str| {
+                    write.completed != write.instant
+                        && *log != name
+                        && Name::parse(log).is_some_and(|log| log.instant == write.instant)
+                };
+                let others = written.log_files.iter().flatten().map(|log| file_name(log));
+                for name in others.filter(is_own).chain([name]) {
+                    group.written.push((name, &write.instant, written));
+                }
             }
         }
         for (partition, id) in commit.replaced() {

@@ -20,6 +20,7 @@ mod wire;
 use std::collections::{BTreeSet, HashMap};
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
+use std::time::Duration;
 
 use xxhash_rust::xxh3::Xxh3;
 
@@ -34,6 +35,11 @@ use super::{Contents, Description, Format, FormerContents, Origin, Selection, Sn
 use crate::env::Env;
 use crate::error::{Error, Result, err};
 use crate::store::Location;
+
+/// An unfinished write that is older, whatever zone its instant is in, has failed.
+const LONGEST_WRITE: Duration = Duration::from_hours(48);
+/// On a local disk, older versions of Hudi create a commit's file and then fill it.
+const FILLING_TIME: Duration = Duration::from_secs(10);
 
 pub fn open(env: Arc<Env>, root: Location) -> Result<Arc<dyn Table>> {
     Ok(Arc::new(HudiTable::load(env, root, None)?))
@@ -190,6 +196,20 @@ impl Table for HudiTable {
         snapshot.keeps_rows() && !(snapshot.operation == "compact" && overtaken && is_ordered)
     }
 
+    /// Before Hudi 1.0, writes are in the order in which they began.
+    fn has_open_snapshots(&self) -> bool {
+        !self.config.has_completion_times()
+    }
+
+    fn awaits(&self, snapshot: &Snapshot) -> Option<&str> {
+        let since_ms = self.env.clock.ago_ms(LONGEST_WRITE);
+        let may_complete = |instant: &&String| {
+            timeline::time_ms(instant, chrono_tz::UTC).is_some_and(|began_ms| began_ms > since_ms)
+        };
+        let first = self.timeline.overtaken.iter().find(may_complete)?;
+        (self.has_open_snapshots() && *first < snapshot.id).then_some(first)
+    }
+
     fn contents(&self, selection: &Selection) -> Result<Arc<Contents>> {
         let cut = match selection {
             Selection::Current | Selection::ReadOptimized => self.newest(),
@@ -237,7 +257,11 @@ impl Table for HudiTable {
 
     fn newer(&self) -> Result<Option<Arc<dyn Table>>> {
         let timeline = read_timeline(&self.env, &self.config, self.root())?;
-        if timeline.fingerprint() == self.timeline.fingerprint() {
+        let lately_ms = self.env.clock.ago_ms(FILLING_TIME);
+        let is_filling = |write: &Write| write.file.size == 0 && write.file.modified_ms > lately_ms;
+        if timeline.fingerprint() == self.timeline.fingerprint()
+            || timeline.writes.iter().any(is_filling)
+        {
             return Ok(None);
         }
         Ok(Some(Arc::new(Self::load(self.env.clone(), self.root().clone(), Some(self))?)))
@@ -307,7 +331,8 @@ fn list_files(
     let earlier = earlier.filter(|earlier| timeline.only_adds_to(&earlier.timeline));
     let writes = timeline.writes.iter().zip(commits);
     let new = writes.filter(|(write, _)| {
-        earlier.is_none_or(|earlier| earlier.timeline.write(&write.instant).is_none())
+        let known = earlier.and_then(|earlier| earlier.timeline.write(&write.instant));
+        known.is_none_or(|known| known.file.size != write.file.size)
     });
     let named =
         new.flat_map(|(_, commit)| commit.written()).map(|(partition, _)| partition).collect();

@@ -37,6 +37,8 @@ pub struct Timeline {
     pub undoings: BTreeSet<String>,
     /// The first write that archival has not passed. Savepoints keep those before it.
     pub unbroken_from: usize,
+    /// Unfinished writes of rows that began before the last completed write did.
+    pub overtaken: BTreeSet<String>,
     unfinished: BTreeSet<String>,
     ranks: HashMap<String, usize>,
     start: String,
@@ -63,6 +65,10 @@ impl Timeline {
                 "clean.requested" => timeline.cleans.entry(instant).or_default().plan = Some(file),
                 "rollback" | "restore" => _ = timeline.undoings.insert(instant),
                 "savepoint" => _ = savepoints.insert(instant),
+                "commit.requested" | "deltacommit.requested" => {
+                    timeline.overtaken.insert(instant.clone());
+                    timeline.unfinished.insert(instant);
+                }
                 _ if is_unfinished_write(rest) => _ = timeline.unfinished.insert(instant),
                 _ => {}
             }
@@ -79,6 +85,8 @@ impl Timeline {
             *self.ranks.entry(write.instant.clone()).or_insert(rank) == rank
         });
         self.unfinished.retain(|instant| !self.ranks.contains_key(instant));
+        let last = self.writes.last().map_or("", |write| &write.instant);
+        self.overtaken.retain(|at| self.unfinished.contains(at) && at.as_str() < last);
         let saved = |write: &Write| savepoints.contains(&write.instant);
         self.unbroken_from = self.writes.iter().position(|write| !saved(write)).unwrap_or(0);
         let instants = self.writes.iter().skip(self.unbroken_from).map(|write| &write.instant);
@@ -122,7 +130,7 @@ impl Timeline {
             (file.location.name(), file.size, file.modified_ms).hash(&mut hasher);
         }
         self.cleans.iter().for_each(|(instant, clean)| (instant, clean.done).hash(&mut hasher));
-        (&self.undoings, self.unbroken_from).hash(&mut hasher);
+        (&self.undoings, &self.overtaken, self.unbroken_from).hash(&mut hasher);
         hasher.finish()
     }
 }
