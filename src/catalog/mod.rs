@@ -63,6 +63,12 @@ pub trait Pointer: Send + Sync {
     /// `OutcomeUnknown` that only a later [`Pointer::load`] can tell.
     fn swap(&self, base: &Version, updates: Vec<TableUpdate>) -> Result<Version>;
 
+    /// Whether updates that were sent against `base`, and may be on their way, could still be
+    /// applied to `now`.
+    fn may_yet_apply(&self, base: &Version, now: &Version, _: &[TableUpdate]) -> bool {
+        now.location == base.location
+    }
+
     /// Makes durable what [`Pointer::load`] has shown. A commit that is known only by having been
     /// seen is acknowledged after this. A catalog server shows nothing that is not durable.
     fn sync(&self) -> Result<()> {

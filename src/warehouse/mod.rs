@@ -77,8 +77,7 @@ impl Warehouse {
     pub fn find(&self, path: &[String]) -> Result<Option<Found>> {
         let known = self.known.lock().get(path).cloned();
         match known {
-            // A table in use learns from its own refresh that it is gone.
-            Some((Found::Table(table), _)) if table.last_seen().is_some() && !table.is_gone() => {
+            Some((Found::Table(table), _)) if table.follows_its_entry() => {
                 return Ok(Some(Found::Table(table)));
             }
             Some((found, asked)) if asked.elapsed() < self.settings.refresh => {
@@ -92,7 +91,9 @@ impl Warehouse {
         let found = match (entry, known.remove(path)) {
             (None, _) => return Ok(None),
             (Some(Entry::Namespace), _) => Found::Namespace,
-            (Some(_), Some((Found::Table(table), _))) if !table.is_gone() => Found::Table(table),
+            (Some(entry), Some((Found::Table(table), _))) if table.is(&entry) => {
+                Found::Table(table)
+            }
             (Some(entry), _) => {
                 let table =
                     OpenTable::new(self.env.clone(), self.settings.clone(), path.to_vec(), entry);

@@ -117,6 +117,12 @@ impl OpenTable {
         Ok((table, number))
     }
 
+    /// Asks the store now: twice, since the first call may join one that began too early.
+    pub fn has_moved_from(&self, seen: &Arc<dyn Table>) -> Result<bool> {
+        self.refresh()?;
+        Ok(!Arc::ptr_eq(&self.refresh()?.table(), seen))
+    }
+
     /// The version last read, without asking the store.
     pub fn last_seen(&self) -> Option<Arc<dyn Table>> {
         self.opened().map(|opened| opened.table())
@@ -185,6 +191,23 @@ impl OpenTable {
         self.state.lock().gone
     }
 
+    /// Whether the table is in use, and its own refresh would tell that it has gone or moved.
+    /// Only an Iceberg table's goes through a catalog service.
+    pub(super) fn follows_its_entry(&self) -> bool {
+        let is_followed = self.settings.catalog.is_none() || self.format() == Format::Iceberg;
+        is_followed && self.opened().is_some() && !self.is_gone()
+    }
+
+    /// Whether this is still the table that its name stands for.
+    pub(super) fn is(&self, entry: &Entry) -> bool {
+        let is_same = match (&self.entry, entry) {
+            (Entry::Iceberg(_), Entry::Iceberg(_)) => true,
+            (Entry::Hudi(a), Entry::Hudi(b)) | (Entry::Delta(a), Entry::Delta(b)) => a == b,
+            _ => false,
+        };
+        is_same && !self.is_gone()
+    }
+
     pub(super) fn close(&self) {
         self.committer.close();
     }
@@ -200,6 +223,10 @@ impl OpenTable {
         {
             return Ok(opened);
         }
+        self.refresh()
+    }
+
+    fn refresh(&self) -> Result<Opened> {
         self.refreshes.run(0, || {
             let asked = Instant::now();
             let opened =

@@ -80,6 +80,7 @@ def test_c1_racing_writers_lose_nothing(tarnfs, lake):
         list(pool.map(write, range(3)))
     found = read_views(inboxes[0].parent / "current")
     assert sorted(found["id"].to_pylist()) == sorted(orders.model)
+    assert (inboxes[0].parent / "history.jsonl").read_text().count('"sha256"') == 15
     tarnfs("verify", f"{lake}/orders")
 
 

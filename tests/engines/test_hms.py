@@ -5,7 +5,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 
+import pyarrow as pa
 import pytest
+from deltalake import write_deltalake
 from harness.product import wait_for
 from harness.readers import read_views, rows
 
@@ -135,3 +137,15 @@ def test_hudi_and_delta_tables_mount_and_plain_ones_do_not(tarnfs, warehouse, me
     for name in names:
         found = rows(read_views(database / name / "current"))
         assert found == rows([{"id": 1, "v": "a"}, {"id": 2, "v": "new"}]), name
+
+
+def test_a_delta_table_that_is_moved_or_dropped_is_followed(tarnfs, warehouse, metastore, spark):
+    spark.sql(f"CREATE DATABASE moved LOCATION 'file:{warehouse}/moved'")
+    table = tarnfs.mount(warehouse, "--catalog", metastore, "--refresh", "0s") / "moved/t"
+    for name in ("blue", "green"):
+        write_deltalake(warehouse / name, pa.table({"name": [name]}))
+        spark.sql("DROP TABLE IF EXISTS moved.t")
+        spark.sql(f"CREATE TABLE moved.t USING delta LOCATION 'file:{warehouse}/{name}'")
+        assert (table / "current.csv").read_text().split() == ["name", name]
+    spark.sql("DROP TABLE moved.t")
+    assert not (table / "current").exists()

@@ -61,6 +61,7 @@ class TestCatalog:
             list(pool.map(write, range(3)))
         found = read_views(mounts[0] / "race/orders/current")
         assert sorted(found["id"].to_pylist()) == sorted(orders.model)
+        assert (mounts[0] / "race/orders/history.jsonl").read_text().count('"sha256"') == 24
 
     def test_c2_a_commit_whose_reply_is_lost_lands_once(self, tarnfs, catalog):
         uri, warehouse, commit = catalog

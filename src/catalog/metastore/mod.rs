@@ -23,7 +23,7 @@ pub struct MetastoreCatalog {
     client: Arc<Client>,
     roots: Roots,
     /// Where new databases go.
-    warehouse: Option<Location>,
+    warehouse: Option<String>,
 }
 
 impl MetastoreCatalog {
@@ -31,7 +31,12 @@ impl MetastoreCatalog {
         let client = Client::new(uris)?;
         // A wrong address should fail the command, not each later listing.
         client.database_location("default")?;
-        let warehouse = warehouse.map(Location::given).transpose()?;
+        // Hadoop knows `s3a://` and not `s3://`, so a URL goes as it was typed.
+        let spelled = |typed: &str| -> Result<String> {
+            let location = Location::given(typed)?;
+            Ok(if location.local().is_some() { hadoop_path(&location) } else { typed.to_owned() })
+        };
+        let warehouse = warehouse.map(spelled).transpose()?;
         Ok(Self { client: Arc::new(client), roots, warehouse })
     }
 
@@ -61,7 +66,7 @@ impl MetastoreCatalog {
         let suggested = self
             .warehouse
             .as_ref()
-            .map(|warehouse| hadoop_path(&warehouse.join(&format!("{database}.db"))));
+            .map(|warehouse| format!("{}/{database}.db", warehouse.trim_end_matches('/')));
         self.client.ensure_database(database, suggested.as_deref())?;
         match self.client.database_location(database)?.filter(|home| !home.is_empty()).or(suggested)
         {

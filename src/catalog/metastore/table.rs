@@ -4,6 +4,7 @@
 //! not moved, and changes it.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use iceberg::{TableCreation, TableUpdate};
 
@@ -18,6 +19,8 @@ use crate::store::Location;
 use crate::stored::arrow_schema;
 
 const METADATA_LOCATION: &str = "metadata_location";
+/// How long a change that got no reply is waited for.
+const LATE_CHANGE_SECONDS: u32 = 30;
 
 /// What Iceberg registers: Hive cannot read a table through these, so it never reads it wrongly.
 const UNREADABLE: Classes = Classes {
@@ -91,7 +94,7 @@ impl MetastoreTable {
             ("expected_parameter_value", &previous),
         ];
         lock.renew()?;
-        self.client.alter_table(&self.name, &record, &expected).map_err(|error| {
+        let altered = self.client.alter_table(&self.name, &record, &expected).map_err(|error| {
             match error.kind() {
                 _ if error.to_string().contains("The table has been modified") => {
                     error.with_kind(ErrorKind::Conflict)
@@ -100,7 +103,20 @@ impl MetastoreTable {
                 ErrorKind::Invalid => error.with_kind(ErrorKind::Io),
                 _ => error,
             }
-        })
+        });
+        if altered.as_ref().is_err_and(|error| error.kind() == ErrorKind::OutcomeUnknown) {
+            // The change may still be running, and only the lock keeps it from undoing a later one.
+            for _ in 0..LATE_CHANGE_SECONDS {
+                if self.current().is_ok_and(|(_, now)| now == file) {
+                    return Ok(());
+                }
+                if lock.renew().is_err() {
+                    break;
+                }
+                self.roots.env.clock.sleep(Duration::from_secs(1));
+            }
+        }
+        altered
     }
 
     /// Removes the metadata files that have just left the table's log, where it asks for that.

@@ -214,7 +214,8 @@ impl Session {
             409 => ErrorKind::Conflict,
             429 => ErrorKind::Io,
             408 | 500.. => in_doubt,
-            _ => ErrorKind::Invalid,
+            400 => ErrorKind::Invalid,
+            _ => ErrorKind::Unsupported,
         };
         let body: serde_json::Value = reply.json().unwrap_or_default();
         let places = ["/error/message", "/error_description", "/error"];

@@ -105,6 +105,11 @@ impl Pointer for RestTable {
         }
     }
 
+    /// A commit that only sets properties moves the metadata file, but breaks no requirement.
+    fn may_yet_apply(&self, base: &Version, now: &Version, updates: &[TableUpdate]) -> bool {
+        requirements(base, updates).iter().all(|it| it.check(Some(&now.metadata)).is_ok())
+    }
+
     fn read_only(&self, _: &Version) -> Option<String> {
         None
     }

@@ -11,6 +11,7 @@ use serde_json::Value;
 use super::*;
 use crate::catalog::Version;
 use crate::env::Env;
+use crate::table::iceberg::{Head, IcebergTable};
 
 /// A status that stands for closing the connection with no reply.
 const HANG_UP: u16 = 0;
@@ -194,6 +195,30 @@ fn a_refused_commit_is_a_conflict_only_if_the_table_moved() {
         let (_script, table, base) = Script::table(replies);
         assert_eq!(failure(table.swap(&base, vec![])).kind(), kind);
     }
+}
+
+#[test]
+fn a_conflict_with_a_commit_that_is_still_being_applied_leaves_it_in_doubt() {
+    let unmoved = || (200, loaded(1));
+    let mut replies = vec![(200, json!({})), unmoved(), unmoved(), (504, Value::Null), unmoved()];
+    replies.extend((0..3).flat_map(|_| [(409, refusal("busy")), unmoved()]));
+    let script = Script::new(replies);
+    let env = Env::for_test(script.directory.path());
+    let roots = Roots::new(env.clone(), None);
+    let catalog = RestCatalog::connect(roots, &script.uri, None, Credentials::default()).unwrap();
+    let pointer = catalog.table(&["db".to_owned()], "t").unwrap();
+    let head = Head::new(IcebergTable::open(env, pointer).unwrap());
+    let updates = [("a".to_owned(), "b".to_owned())].into();
+    let update = TableUpdate::SetProperties { updates };
+    let error = failure(head.commit(|_| Ok((vec![update.clone()], ()))));
+    assert_eq!(error.kind(), ErrorKind::OutcomeUnknown);
+}
+
+#[test]
+fn a_redirect_is_not_taken_for_an_absent_table() {
+    let script = Script::new(vec![(200, json!({})), (302, Value::Null)]);
+    let found = script.connect(Credentials::default()).unwrap().find(&["db".to_owned()]);
+    assert!(failure(found).to_string().contains("302"));
 }
 
 #[test]

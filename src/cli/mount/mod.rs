@@ -102,7 +102,8 @@ fn serve(args: &Args, given: &str, path: &Path) -> Result<()> {
     check_apart(args, path, location.local().filter(|_| is_location), &state_dir)?;
     claim(path)?;
 
-    let warehouse = args.open(&location, &name)?;
+    // A catalog may tell `s3a://` from `s3://`.
+    let warehouse = args.open(&location, if location.local().is_some() { &name } else { given })?;
     let limits = Limits { quota: args.state_size.as_u64(), file: args.max_drop_size.as_u64() };
     let identity = args.catalog.iter().chain([&name]).cloned().collect::<Vec<_>>().join("/");
     let inboxes = Inboxes::new(

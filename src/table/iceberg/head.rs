@@ -97,12 +97,16 @@ impl Head {
                 }
                 Err(error) => error,
             };
-            let landing =
-                self.refresh().map(|now| now.version.landing(&base.env, &base.version, updates));
-            match landing {
+            let now = self.refresh();
+            // A conflict may be with the first request itself, which the catalog is still applying.
+            let is_beaten = error.kind() == ErrorKind::Conflict
+                && now.as_ref().is_ok_and(|now| {
+                    !base.pointer.may_yet_apply(&base.version, &now.version, updates)
+                });
+            match now.map(|now| now.version.landing(&base.env, &base.version, updates)) {
                 Ok(Landing::Landed) if base.pointer.sync().is_ok() => return Ok(()),
                 Ok(Landing::Lost) => return Err(error.with_kind(ErrorKind::Conflict)),
-                Ok(Landing::NotYet) if error.kind() == ErrorKind::Conflict => return Err(error),
+                Ok(Landing::NotYet) if is_beaten => return Err(error),
                 _ => pause(base, attempt + 4),
             }
             doubt.get_or_insert(error);
