@@ -32,6 +32,16 @@ def stored(tarnfs, warehouse):
     return warehouse / "t"
 
 
+def test_a_mount_opens_what_another_has_just_listed(tarnfs, warehouse, stored):
+    coordinator = tarnfs.mount(warehouse, "--no-maintenance") / "t"
+    worker = tarnfs.mount(warehouse, "--read-only", "--refresh", "1h") / "t"
+    assert os.listdir(worker / "current")
+    for number, directory in enumerate(["current/dt=a", "current", "snapshots"]):
+        (coordinator / "inbox/a.csv").write_text(f"id,v,dt\n1,v{number},a\n9,x,{number}\n")
+        for name in os.listdir(coordinator / directory):
+            assert (worker / directory / name).exists()
+
+
 def test_own_commits_appear_at_once_and_others_within_the_refresh(tarnfs, warehouse, stored):
     slow = tarnfs.mount(warehouse, "--refresh", "1h", "--no-maintenance")
     other, table = Table(tarnfs.mount(warehouse, "--refresh", "100ms") / "t"), Table(slow / "t")

@@ -22,7 +22,7 @@ pub use node::{Area, Attributes, Kind, Node};
 use table::TableTree;
 
 use crate::error::{Result, bail};
-use crate::view::ViewKind;
+use crate::view::{self, ViewKind};
 use crate::warehouse::{Found, OpenTable, Warehouse};
 
 pub const CONTROL: &str = ".tarnfs";
@@ -63,8 +63,16 @@ impl Tree {
                 }
             },
             (Body::Control, _) => Ok(self.control_file(name)),
-            (Body::Data(directory), _) => directory.lookup(name),
-            (Body::Snapshots | Body::Refs | Body::AsOf | Body::Changes, Some(open)) => {
+            (Body::Data(directory), _) if directory.is_fixed() => directory.lookup(name),
+            (Body::Data(directory), Some(open)) => {
+                let is_listable = view::origin(name).is_some() || name.contains('=');
+                catching_up(open, is_listable, || directory.lookup(name))
+            }
+            (Body::Snapshots, Some(open)) => {
+                let is_listable = name.starts_with(|it: char| it.is_ascii_digit());
+                catching_up(open, is_listable, || self.table(open).lookup(&parent.body, name))
+            }
+            (Body::Refs | Body::AsOf | Body::Changes, Some(open)) => {
                 self.table(open).lookup(&parent.body, name)
             }
             _ => Ok(None),
@@ -144,4 +152,17 @@ fn text_node(table: Option<&Arc<OpenTable>>, text: impl Into<Bytes>) -> Node {
 /// A catalog can hold names that a directory cannot.
 fn is_file_name(name: &str) -> bool {
     !matches!(name, "" | "." | "..") && !name.contains(['/', '\0'])
+}
+
+/// Another mount may have listed a name from a commit that this one has not yet seen.
+fn catching_up(
+    open: &OpenTable,
+    is_listable: bool,
+    lookup: impl Fn() -> Result<Option<Node>>,
+) -> Result<Option<Node>> {
+    let Some(seen) = is_listable.then(|| open.table()).transpose()? else { return lookup() };
+    match lookup()? {
+        None if open.has_moved_from(&seen)? => lookup(),
+        found => Ok(found),
+    }
 }
