@@ -180,6 +180,7 @@ def test_no_secret_shows_in_the_log_the_errors_or_the_mount(tarnfs, bucket, gate
     "arguments",
     [
         "s3://key:hunter2@bucket/wh mnt",
+        "s3://key:hunter2/x@bucket/wh mnt",
         "wh mnt --catalog http://user:hunter2@127.0.0.1:9",
         "wh mnt --catalog thrift://user:hunter2@127.0.0.1:9",
         "wh mnt --config c.toml",

@@ -431,7 +431,8 @@ def test_a_restart_keeps_staged_files_and_rejects_those_being_written(tarnfs, st
     descriptor = os.open(table.inbox / "open.csv", os.O_WRONLY | os.O_CREAT)
     os.write(descriptor, batch(3).encode())
     tarnfs.mounts[0].kill()
-    assert refused(os.close, descriptor) == "ENOTCONN"
+    # Which it is depends on whether the kernel has yet noticed that the daemon is gone.
+    assert refused(os.close, descriptor) in ("ENOTCONN", "ECONNABORTED")
     table = start()
     assert table.waiting() == ["_load", "_load/q.csv", "dt=a", "dt=a/.p"]
     assert (table.rejected / "open.csv").read_text() == batch(3)

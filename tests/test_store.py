@@ -91,3 +91,17 @@ def test_an_idle_table_costs_no_requests_and_sees_other_writers(tarnfs, bucket, 
     time.sleep(1.5)
     assert mount.metric("store_requests_total") == before
     assert len(os.listdir(mount / "t/snapshots")) == 3
+
+
+@pytest.mark.parametrize(
+    ("location", "setting", "message"),
+    [
+        ("s3://b/t", {"AWS_ENDPOINT_URL": "127.0.0.1:9"}, "must be an http"),
+        ("s3://b/t", {"AWS_ENDPOINT_URL": '"http://127.0.0.1:9"'}, "no quotes"),
+        ("s3://b/t", {"AWS_SESSION_TOKEN": "dummy\r"}, "AWS_SESSION_TOKEN holds"),
+        ("s3://b b/t", {}, "not a bucket's"),
+    ],
+)
+def test_a_mistaken_setting_is_named(tarnfs, location, setting, message):
+    tarnfs.env |= setting
+    assert message in tarnfs.fails("history", location)

@@ -8,6 +8,7 @@ use object_store::aws::AmazonS3Builder;
 use object_store::azure::MicrosoftAzureBuilder;
 use object_store::gcp::GoogleCloudStorageBuilder;
 use object_store::{BackoffConfig, ObjectStore, RetryConfig};
+use url::Url;
 
 use super::{Location, remote::store_error, runtime};
 use crate::error::{Result, bail};
@@ -29,10 +30,14 @@ pub fn connect(location: &Location) -> Result<Arc<dyn ObjectStore>> {
     }
     let (url, _) = location.split();
     let authority = url.split_once("://").map_or("", |(_, authority)| authority);
+    // The clients panic on what cannot be part of a request.
+    if authority.contains(|it: char| !it.is_ascii_alphanumeric() && !"-._:@[]".contains(it)) {
+        bail!(Invalid, "{authority:?} is not a bucket's or a host's name");
+    }
     let runtime = runtime()?;
     let _inside = runtime.enter();
     match location.scheme() {
-        "s3" => shared(s3().with_bucket_name(authority).build()),
+        "s3" => shared(s3()?.with_bucket_name(authority).build()),
         "gs" => {
             shared(GoogleCloudStorageBuilder::from_env().with_url(url).with_retry(RETRY).build())
         }
@@ -51,17 +56,36 @@ pub fn connect(location: &Location) -> Result<Arc<dyn ObjectStore>> {
     }
 }
 
-fn s3() -> AmazonS3Builder {
-    use object_store::aws::AmazonS3ConfigKey::Endpoint;
+fn s3() -> Result<AmazonS3Builder> {
+    use object_store::aws::AmazonS3ConfigKey::{AccessKeyId, Endpoint, Region, Token};
     let builder = AmazonS3Builder::from_env().with_retry(RETRY);
-    // Whoever names an http:// endpoint means it, as other S3 tools assume.
-    let plain = builder.get_config_value(&Endpoint).is_some_and(|url| url.starts_with("http://"));
-    if plain { builder.with_allow_http(true) } else { builder }
+    for key in [AccessKeyId, Endpoint, Region, Token] {
+        let value = builder.get_config_value(&key).unwrap_or_default();
+        if !value.bytes().all(|byte| byte.is_ascii_graphic()) {
+            bail!(Invalid, "{} holds a space or a line break", key.as_ref().to_uppercase());
+        }
+    }
+    let Some(endpoint) = builder.get_config_value(&Endpoint) else { return Ok(builder) };
+    match Url::parse(&endpoint).as_ref().map(Url::scheme) {
+        Ok("https") => Ok(builder),
+        // Whoever names an http:// endpoint means it, as other S3 tools assume.
+        Ok("http") => Ok(builder.with_allow_http(true)),
+        _ => bail!(Invalid, "AWS_ENDPOINT_URL must be an http:// or https:// URL, with no quotes"),
+    }
 }
 
 /// Takes secrets out of a client's or a server's message. Servers echo keys and session tokens
 /// in their errors, and a signed URL carries its signature in its query.
 pub fn redact(message: &str) -> String {
+    // The rest of an S3 error repeats the request, with any token that a role was given.
+    let brief = message.split_once("<Error>").map(|(head, body)| {
+        let tag = |name| body.split_once(name).and_then(|(_, rest)| rest.split('<').next());
+        format!(
+            "{head}{}",
+            [tag("<Code>"), tag("<Message>")].map(Option::unwrap_or_default).join(": ")
+        )
+    });
+    let message = brief.as_deref().unwrap_or(message);
     let without_query = |word: &str| match word.split_once('?') {
         Some((url, _)) if url.contains("://") => url.to_owned(),
         _ => word.to_owned(),
@@ -78,4 +102,14 @@ pub fn redact(message: &str) -> String {
         }
     }
     message
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn only_the_code_and_message_of_an_s3_error_are_shown() {
+        let reply =
+            "400: <Error><Code>ExpiredToken</Code><Message>Expired.</Message><Token-0>hunter2";
+        assert_eq!(super::redact(reply), "400: ExpiredToken: Expired.");
+    }
 }

@@ -24,7 +24,11 @@ impl Location {
             Some(rest) => rest.split_once('/').unwrap_or((rest, "")),
             None => ("", rest),
         };
-        if authority.split_once('@').is_some_and(|(user, _)| user.contains(':')) {
+        // A secret key may hold a slash, which ends the authority early.
+        let is_cut = |(_, port): (&str, &str)| path.contains('@') && port.parse::<u16>().is_err();
+        if authority.split_once('@').is_some_and(|(user, _)| user.contains(':'))
+            || authority.rsplit_once(':').is_some_and(is_cut)
+        {
             bail!(
                 Invalid,
                 "a {scheme}:// location must not hold a password; set it in the environment"

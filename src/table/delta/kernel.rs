@@ -131,7 +131,7 @@ impl From<delta_kernel::Error> for Error {
             Kernel::IOError(_) | Kernel::ObjectStore(_) => ErrorKind::Io,
             _ => ErrorKind::Corrupt,
         };
-        Self::new(kind, error)
+        Self::new(kind, store::redact(&error.to_string()))
     }
 }
 
