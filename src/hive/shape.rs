@@ -143,12 +143,28 @@ impl Shape {
             Some("a partition column's name cannot be one in Hive")
         } else if values.any(|value| value.is_empty() || value == NULL_MARKER) {
             Some("Hive cannot tell one of its partition values from null")
+        } else if self.partitions.iter().any(|partition| is_too_long(partition)) {
+            Some("a partition value is too long for a metastore")
+        } else if self.partitions.iter().any(|partition| self.has_infinity(partition)) {
+            Some("Hive cannot read an infinite partition value")
         } else if all.iter().all(|field| is_key(field)) {
             Some("every column is a partition column")
         } else {
             None
         }
     }
+
+    fn has_infinity(&self, partition: &str) -> bool {
+        self.keys.iter().zip(partition_values(partition)).any(|(key, value)| {
+            key.data_type().is_floating() && value.is_some_and(|value| value.ends_with("inf"))
+        })
+    }
+}
+
+/// The widths of `PARTITIONS.PART_NAME` and `PARTITION_KEY_VALS.PART_KEY_VAL` in Hive's schema.
+fn is_too_long(partition: &str) -> bool {
+    partition.len() > 767
+        || partition_values(partition).iter().flatten().any(|value| value.len() > 256)
 }
 
 /// A level keeps its column's type where every engine parses its text alike. A timestamp would be

@@ -7,7 +7,6 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, TryRecvError};
 use std::sync::{Arc, Weak};
-use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use super::ddl::Dialect;
@@ -27,10 +26,13 @@ const PAUSE_PER_PASS: u32 = 4;
 const RECHECK: Duration = Duration::from_mins(5);
 /// Tables and namespaces looked at in one pass.
 const MAX_PATHS: usize = 100_000;
+/// The next mount mends a registration that was left half done, so unmounting does not wait long.
+const STOP_WAIT: Duration = Duration::from_secs(5);
 
 /// Stops when dropped. Registrations stay, ready for the next mount.
 pub struct Sync {
-    running: Option<(mpsc::Sender<()>, JoinHandle<()>)>,
+    stop: Option<mpsc::Sender<()>>,
+    ended: Receiver<()>,
 }
 
 impl Sync {
@@ -45,18 +47,20 @@ impl Sync {
             registered: BTreeMap::new(),
             said: BTreeMap::new(),
         };
-        let thread =
-            std::thread::Builder::new().name("hive-sync".to_owned()).spawn(|| worker.run())?;
-        Ok(Self { running: Some((stop, thread)) })
+        let (end, ended) = mpsc::channel();
+        let run = move || {
+            worker.run();
+            drop(end);
+        };
+        std::thread::Builder::new().name("hive-sync".to_owned()).spawn(run)?;
+        Ok(Self { stop: Some(stop), ended })
     }
 }
 
 impl Drop for Sync {
     fn drop(&mut self) {
-        if let Some((stop, thread)) = self.running.take() {
-            drop(stop);
-            _ = thread.join();
-        }
+        drop(self.stop.take());
+        _ = self.ended.recv_timeout(STOP_WAIT);
     }
 }
 

@@ -95,9 +95,35 @@ def test_the_table_equals_the_source_across_restarts(tarnfs, warehouse, brokers,
     tarnfs("verify", warehouse / "t")
 
 
-def test_a_refused_batch_stops_the_feed_and_is_not_skipped(tarnfs, warehouse, brokers):
+def client(module=""):
     sys.path.append(str(installed("kafka-client")))
-    producer = importlib.import_module("confluent_kafka").Producer({"bootstrap.servers": brokers})
+    return importlib.import_module(f"confluent_kafka{module}")
+
+
+def test_messages_that_retention_took_stop_the_feed(tarnfs, warehouse, brokers):
+    def produce(*keys):
+        for key in keys:
+            producer.produce("brief", json.dumps({"id": key}), partition=0)
+        assert producer.flush(60) == 0
+
+    producer = client().Producer({"bootstrap.servers": brokers})
+    tarnfs("create", table := warehouse / "t", "--columns", "id int", "--key=id")
+    produce(0)
+    with feeding(tarnfs, brokers, "brief", table) as feed:
+        wait_for(lambda: tarnfs("cat", table, "--format=csv").split() == ["id", "0"], "a row")
+        feed.terminate()
+        assert feed.wait() == 0
+    produce(1, 2)
+    admin = client(".admin").AdminClient({"bootstrap.servers": brokers})
+    for deletion in admin.delete_records([client().TopicPartition("brief", 0, 2)]).values():
+        deletion.result()
+    with feeding(tarnfs, brokers, "brief", table) as feed:
+        assert feed.wait() == 1
+    assert tarnfs("cat", table, "--format=csv").split() == ["id", "0"]
+
+
+def test_a_refused_batch_stops_the_feed_and_is_not_skipped(tarnfs, warehouse, brokers):
+    producer = client().Producer({"bootstrap.servers": brokers})
     for value in [b'{"id": 1}', None, b'{\n  "id": 2,\n  "extra": "x"\n}']:
         producer.produce("rows", value, key=b"one partition")
     assert producer.flush(60) == 0
