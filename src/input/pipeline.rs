@@ -22,6 +22,23 @@ const WAITING: usize = 8;
 
 /// The items of every part, in order, up to and including the first error.
 pub fn flatten<T: Send + 'static>(parts: Stream<Stream<T>>, threads: usize) -> Result<Stream<T>> {
+    spread(parts, threads, WAITING)
+}
+
+/// One stream, made on another thread up to `waiting` items ahead of its reader.
+pub fn ahead<T: Send + 'static>(
+    items: Stream<T>,
+    threads: usize,
+    waiting: usize,
+) -> Result<Stream<T>> {
+    spread(Box::new(std::iter::once(Ok(items))), threads, waiting)
+}
+
+fn spread<T: Send + 'static>(
+    parts: Stream<Stream<T>>,
+    threads: usize,
+    waiting: usize,
+) -> Result<Stream<T>> {
     let parts = guarded(parts).map(|part| match part {
         Ok(part) => guarded(part),
         Err(error) => Box::new(std::iter::once(Err(error))),
@@ -34,7 +51,9 @@ pub fn flatten<T: Send + 'static>(parts: Stream<Stream<T>>, threads: usize) -> R
     let source = Arc::new(Mutex::new(parts));
     for _ in 0..workers {
         let (source, queue) = (source.clone(), queue.clone());
-        std::thread::Builder::new().name("decode".into()).spawn(move || work(&source, &queue))?;
+        std::thread::Builder::new()
+            .name("decode".into())
+            .spawn(move || work(&source, &queue, waiting))?;
     }
     Ok(guarded(queued.into_iter().flatten()))
 }
@@ -42,9 +61,10 @@ pub fn flatten<T: Send + 'static>(parts: Stream<Stream<T>>, threads: usize) -> R
 fn work<T>(
     source: &Mutex<impl Iterator<Item = Stream<T>>>,
     queue: &SyncSender<Receiver<Result<T>>>,
+    waiting: usize,
 ) -> Option<()> {
     loop {
-        let (results, receiver) = sync_channel(WAITING);
+        let (results, receiver) = sync_channel(waiting);
         let part = {
             let mut source = source.lock();
             let part = source.next()?;

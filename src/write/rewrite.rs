@@ -28,6 +28,10 @@ use crate::table::iceberg::{IcebergTable, LiveFile, NewFile};
 
 /// Files merged as they are read. Each holds a row group's chunks.
 const STREAMED_FILES: usize = 6;
+/// Enough for a row group, so that decoding the next never stops while one is encoded.
+const MAX_WAITING_BATCHES: usize = 16;
+/// A batch takes up to 4 MiB, and those that wait get a sixteenth of the memory limit.
+const LIMIT_PER_WAITING_BATCH: usize = 64 << 20;
 /// An origin is an input's number above this many bits of position.
 const POSITION_BITS: u32 = 40;
 
@@ -65,7 +69,8 @@ pub fn rewrite(
     }
     streams.push(sorter.finish()?.stream()?);
     // Decoding and merging go on while a row group is being encoded.
-    let merged = pipeline::flatten(Box::new(std::iter::once(sort::merge(streams))), env.threads)?;
+    let waiting = (env.memory.limit() / LIMIT_PER_WAITING_BATCH).clamp(2, MAX_WAITING_BATCHES);
+    let merged = pipeline::ahead(sort::merge(streams)?, env.threads, waiting)?;
     let (mut writer, mut origins) = (DataWriter::in_order(&layout), env.cache.scratch()?);
     for batch in merged {
         pace()?;

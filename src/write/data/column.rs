@@ -162,7 +162,10 @@ fn text<T: ByteArrayType>(column: &ColumnDescPtr, arrays: &[&ArrayRef]) -> Resul
     let chunk = Values::gather(arrays, |array, values: &mut Vec<&[u8]>| {
         values.extend(array.as_bytes::<T>().iter().flatten().map(AsRef::<[u8]>::as_ref));
     });
-    let dictionary = Dictionary::hashed(&chunk.values);
+    let mut known = hashbrown::HashMap::new();
+    let dictionary = Dictionary::build(&chunk.values, |value, next| {
+        *known.entry(Word::of(value)).or_insert(next)
+    });
     let exact = bounds(dictionary.as_ref().map_or(&chunk.values, |dictionary| &dictionary.entries));
     let cut = exact.and_then(|(min, max)| Some((lower_bound(min), upper_bound(max)?)));
     let (min_is_exact, max_is_exact) = exact
@@ -172,6 +175,26 @@ fn text<T: ByteArrayType>(column: &ColumnDescPtr, arrays: &[&ArrayRef]) -> Resul
         chunk.statistics(cut.map(|(min, max)| (ByteArray::from(min), ByteArray::from(max))));
     let statistics = statistics.with_min_is_exact(min_is_exact).with_max_is_exact(max_is_exact);
     chunk.pages(column, dictionary.as_ref())?.finish(Statistics::ByteArray(statistics))
+}
+
+/// Text as a dictionary's key. Most is short, and is then compared in registers, with no call.
+#[derive(PartialEq, Eq, Hash)]
+struct Word<'a> {
+    /// The length, and bytes from each end, which overlap if they must.
+    ends: (usize, u64, u64),
+    middle: Option<&'a [u8]>,
+}
+
+impl<'a> Word<'a> {
+    #[inline]
+    fn of(text: &'a [u8]) -> Self {
+        let len = text.len();
+        let (first, last) = match text.first_chunk().zip(text.last_chunk()) {
+            Some((first, last)) => (u64::from_ne_bytes(*first), u64::from_ne_bytes(*last)),
+            None => (text.iter().fold(0, |all, byte| all << 8 | u64::from(*byte)), 0),
+        };
+        Self { ends: (len, first, last), middle: (len > 16).then(|| &text[8..len - 8]) }
+    }
 }
 
 /// A prefix that does not end inside a UTF-8 character.

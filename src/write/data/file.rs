@@ -1,5 +1,7 @@
 //! One data file being written, a row group at a time, with its key index segment.
 
+use std::cmp::Reverse;
+
 use arrow::array::RecordBatch;
 use iceberg::spec::{DataContentType, DataFileBuilder, DataFileFormat, Struct};
 use parquet::arrow::arrow_writer::{
@@ -81,11 +83,16 @@ impl<'a> DataFile<'a> {
     pub fn write_group(&mut self, batches: &[RecordBatch], alone: bool) -> Result<()> {
         let (layout, jobs) = (self.layout, self.jobs()?);
         let values = batches.iter().map(RecordBatch::num_rows).sum::<usize>() * jobs.len();
-        let run = |job: Job| job.run(layout, batches);
         let encoded = if alone && values >= PARALLEL_VALUES {
-            layout.table.env().parallel(jobs, run)?
+            // The largest go first, or one of them would end the group with the other cores idle.
+            let mut jobs: Vec<_> = jobs.into_iter().enumerate().collect();
+            jobs.sort_by_cached_key(|(_, job)| Reverse(job.weight(batches)));
+            let run = |(place, job): (usize, Job)| Ok((place, job.run(layout, batches)?));
+            let mut encoded = layout.table.env().parallel(jobs, run)?;
+            encoded.sort_by_key(|(place, _)| *place);
+            encoded.into_iter().map(|(_, encoded)| encoded).collect()
         } else {
-            jobs.into_iter().map(run).collect::<Result<_>>()?
+            jobs.into_iter().map(|job| job.run(layout, batches)).collect::<Result<_>>()?
         };
         batches.iter().try_for_each(|batch| self.nans.add(batch))?;
         self.append(encoded).context(&self.location)
@@ -158,6 +165,13 @@ impl<'a> DataFile<'a> {
 }
 
 impl Job {
+    /// A guess at the work, from the first batch.
+    fn weight(&self, batches: &[RecordBatch]) -> usize {
+        let (Self::Flat(root, ..) | Self::Library(root, _)) = self else { return usize::MAX };
+        let first = batches.first().map(|batch| batch.column(*root).to_data());
+        first.and_then(|column| column.get_slice_memory_size().ok()).unwrap_or(0)
+    }
+
     fn run(self, layout: &Layout, batches: &[RecordBatch]) -> Result<Encoded> {
         Ok(match self {
             Self::Index => {

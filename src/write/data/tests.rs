@@ -142,3 +142,14 @@ fn the_manifest_entry_bounds_every_value() {
         (3, 1, 1)
     );
 }
+
+#[test]
+fn words_that_differ_in_any_one_byte_or_in_length_stay_apart() {
+    let words = (0..24).flat_map(|len| {
+        (0..=len).map(move |odd| (0..len).map(|at| if at == odd { 'x' } else { '\0' }).collect())
+    });
+    let words: Vec<String> = words.collect();
+    let column = StringArray::from_iter_values(words.iter().cycle().take(words.len() * 10));
+    let (_, file, _) = round_trip(schema(&[PrimitiveType::String]), vec![Arc::new(column)]);
+    assert!(file.row_group(0).column(0).dictionary_page_offset().is_some());
+}
