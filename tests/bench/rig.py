@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import os
 import shutil
 import statistics
 import subprocess
@@ -49,6 +50,12 @@ def timed(job: Callable[..., object], *args: Any) -> float:
     start = time.perf_counter()
     job(*args)
     return time.perf_counter() - start
+
+
+def timed_alone(job: Callable[..., object], *args: Any) -> float:
+    """For work that writes much: what earlier work left unwritten is not charged to it."""
+    os.sync()
+    return timed(job, *args)
 
 
 def medians(runs: list[tuple[float, ...]]) -> list[float]:

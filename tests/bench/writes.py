@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 from harness import lineitem
 from harness.readers import quoted
 
-from bench.rig import Figure, Rig, check_same, medians, run, stored, timed, views
+from bench.rig import Figure, Rig, check_same, medians, run, stored, timed, timed_alone, views
 
 SAME_KEY = "t.l_orderkey = d.l_orderkey AND t.l_linenumber = d.l_linenumber"
 
@@ -33,8 +33,9 @@ def load(rig: Rig) -> Iterator[Figure]:
             rig.create(table := rig.new_path())
             attach_ducklake(rig)
             with rig.mount(table) as mount:
-                ours = timed(run, "cp", file, mount / "inbox")
-            runs.append((ours, timed(rig.sql.execute, f"CREATE TABLE lake.t AS FROM {reader}")))
+                ours = timed_alone(run, "cp", file, mount / "inbox")
+            theirs = timed_alone(rig.sql.execute, f"CREATE TABLE lake.t AS FROM {reader}")
+            runs.append((ours, theirs))
             check_same(rig.fingerprint(stored(table)), rig.fingerprint("lake.t"))
         ours, theirs = medians(runs)
         yield Figure(f"First load from {form}", ours, "DuckLake `CREATE TABLE AS`", theirs, 1.0)
@@ -87,8 +88,8 @@ def compact(rig: Rig) -> Iterator[Figure]:
         rig.load_updated(table := rig.new_path())
         output = rig.new_path(".parquet")
         rewrite = f"COPY (FROM {stored(table)}) TO {quoted(output)} (COMPRESSION zstd)"
-        theirs = timed(rig.sql.execute, rewrite)
-        runs.append((timed(rig.tarnfs, "compact", table), theirs))
+        theirs = timed_alone(rig.sql.execute, rewrite)
+        runs.append((timed_alone(rig.tarnfs, "compact", table), theirs))
         check_same(rig.fingerprint(stored(table)), rig.fingerprint(quoted(output)))
         shutil.rmtree(table)
         output.unlink()
