@@ -3,8 +3,8 @@
 //! Each table has an [`Inbox`]: a small tree in memory (`item`) that mirrors a directory in the
 //! state directory (`state`), with `inbox/` and `rejected/` at its top. A file's bytes are a
 //! [`Spool`]. A drop is complete at its last close (`writer`, `holders`), or when it is renamed to
-//! a plain name (`rename`), or with its Hadoop job (`job`). `commit` hands it to the table, then deletes it or keeps it
-//! (`rejected`). `recover` reads back what an earlier daemon left.
+//! a plain name (`rename`), or with its Hadoop job (`job`). `commit` hands it to the table, then
+//! deletes it or keeps it (`rejected`). `recover` reads back what an earlier daemon left.
 //!
 //! A spool's id is part of its name on disk from the moment it exists, and its commit records that
 //! id. Whatever a crash leaves, then, carries the id that tells whether it was applied, and a drop
@@ -14,6 +14,7 @@
 //! any other. None but `closing` is held during a commit.
 
 mod commit;
+mod digest;
 mod directory;
 mod holders;
 mod item;

@@ -12,9 +12,9 @@ use std::time::{Duration, SystemTime};
 use bytesize::ByteSize;
 use nix::errno::Errno;
 use parking_lot::{Condvar, Mutex};
-use sha2::{Digest, Sha256};
 use uuid::Uuid;
 
+use super::digest::Digest;
 use super::item::Label;
 use super::names::{self, DiskName};
 use super::process::{Caller, Process};
@@ -54,18 +54,12 @@ impl Life {
     }
 }
 
-/// The hash of the first `length` bytes, fed as they are written in order.
-#[derive(Default)]
-struct Hashed {
-    hash: Sha256,
-    length: u64,
-}
-
 pub struct Spool {
     pub(super) label: Label,
     size: AtomicU64,
     /// Held while the bytes change.
-    bytes: Mutex<Hashed>,
+    bytes: Mutex<()>,
+    digest: Arc<Digest>,
     pub(super) life: Mutex<Life>,
     /// Signalled when a handle is released and when a commit ends.
     pub(super) progress: Condvar,
@@ -90,6 +84,7 @@ impl Spool {
             label,
             size: AtomicU64::new(size),
             bytes: Mutex::default(),
+            digest: Arc::default(),
             life: Mutex::new(life),
             progress: Condvar::new(),
             closing: Mutex::new(()),
@@ -174,28 +169,26 @@ impl Spool {
         data: &[u8],
         table: Option<u64>,
     ) -> Answer<()> {
-        let mut hashed = self.bytes.lock();
+        let _bytes = self.bytes.lock();
         self.begin_change(table)?;
-        let offset = offset.unwrap_or(self.size());
+        let before = self.size();
+        let offset = offset.unwrap_or(before);
         let end = offset.saturating_add(data.len() as u64);
-        self.resize(state, end.max(self.size()), || file.write_all_at(data, offset))?;
-        if offset == hashed.length {
-            hashed.hash.update(data);
-            hashed.length = end;
-        } else if offset < hashed.length {
-            *hashed = Hashed::default();
+        let written = self.resize(state, end.max(before), || file.write_all_at(data, offset));
+        if offset < before {
+            self.digest.forget_from(offset);
+        } else if written.is_ok() {
+            self.digest.follow(file, before..end);
         }
-        Ok(())
+        written
     }
 
     pub(super) fn truncate(&self, state: &State, file: &File, size: u64) -> Answer<()> {
-        let mut hashed = self.bytes.lock();
+        let _bytes = self.bytes.lock();
         self.begin_change(None)?;
-        self.resize(state, size, || file.set_len(size))?;
-        if size < hashed.length {
-            *hashed = Hashed::default();
-        }
-        Ok(())
+        let resized = self.resize(state, size, || file.set_len(size));
+        self.digest.forget_from(size);
+        resized
     }
 
     fn begin_change(&self, table: Option<u64>) -> Answer<()> {
@@ -238,18 +231,9 @@ impl Spool {
         Ok(())
     }
 
-    /// The SHA-256 of its bytes. Only what was not written in order is read back.
     pub(super) fn sha256(&self, path: &Path) -> io::Result<String> {
-        const BUFFER_BYTES: usize = 1 << 20;
-        let mut hashed = self.bytes.lock();
-        if hashed.length < self.size() {
-            let (file, mut buffer) = (File::open(path)?, vec![0; BUFFER_BYTES]);
-            while let count @ 1.. = file.read_at(&mut buffer, hashed.length)? {
-                hashed.hash.update(&buffer[..count]);
-                hashed.length += count as u64;
-            }
-        }
-        Ok(hex::encode(hashed.hash.clone().finalize()))
+        let _bytes = self.bytes.lock();
+        self.digest.finish(&File::open(path)?, self.size())
     }
 }
 
