@@ -13,6 +13,7 @@ mod input;
 mod maintain;
 mod memory;
 mod metrics;
+mod pipeline;
 mod render;
 mod scan;
 #[cfg(test)]
@@ -21,6 +22,7 @@ mod store;
 mod stored;
 mod table;
 mod tree;
+mod varint;
 mod view;
 mod warehouse;
 mod write;
@@ -30,7 +32,7 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> std::process::ExitCode {
     // The allocator asks for huge pages, and buffers here are short-lived: zeroing 2 MiB for
-    // each took a quarter of a scan's CPU time. Where this is refused, only speed is lost.
+    // each costs a quarter of a scan's CPU time. Where this is refused, only speed is lost.
     let _ = nix::sys::prctl::set_thp_disable(true);
     cli::main()
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::Input;
 use super::block::{Cell, Cells, Kind, Values};
-use super::pipeline;
+use crate::pipeline;
 use super::source::{self, Expected};
 use super::value::{DateOrder, Evidence, Mark, Survey, calendar, number};
 use iceberg::spec::{PrimitiveType, Type};

@@ -60,10 +60,8 @@ fn check_header(mut header: &[u8], check_sizes: CheckSizes) -> Result<()> {
 /// Takes the next field if it is a 32-bit integer, without its sign.
 fn integer(fields: &mut &[u8]) -> Option<u64> {
     const NEXT_I32: u8 = 0x15;
-    let varint = fields.strip_prefix(&[NEXT_I32])?;
-    let (digits, rest) = varint.split_at(varint.iter().take(5).position(|byte| *byte < 0x80)? + 1);
-    *fields = rest;
-    Some(digits.iter().rev().fold(0, |value, byte| value << 7 | u64::from(byte & 0x7f)) >> 1)
+    *fields = fields.strip_prefix(&[NEXT_I32])?;
+    Some(crate::varint::take(fields)? >> 1)
 }
 
 #[cfg(test)]

@@ -4,6 +4,7 @@
 //! A failed allocation or an overflowed stack aborts the process, so both are checked here first.
 
 use crate::error::{Result, bail, err};
+use crate::varint;
 
 /// Far above any real schema, and far below what a thread's stack holds.
 const MAX_SCHEMA_DEPTH: usize = 200;
@@ -107,19 +108,11 @@ impl Walk<'_> {
     }
 
     fn varint(&mut self) -> Result<u64> {
-        let mut number = 0;
-        for shift in (0..64).step_by(7) {
-            let byte = self.take(1)?[0];
-            number |= u64::from(byte & 127) << shift;
-            if byte < 128 {
-                return Ok(number);
-            }
-        }
-        bail!(Corrupt, "its footer is damaged")
+        varint::take(&mut self.rest).ok_or_else(|| err!(Corrupt, "its footer is damaged"))
     }
 
     fn signed(&mut self) -> Result<i64> {
-        self.varint().map(|zigzag| (zigzag >> 1) as i64 ^ -((zigzag & 1) as i64))
+        self.varint().map(varint::unzigzag)
     }
 }
 

@@ -21,7 +21,7 @@ use super::sort::{self, Sorter};
 use super::{Uncommitted, sort_budget, stored_rows};
 use crate::env::Env;
 use crate::error::{Context, Result};
-use crate::input::pipeline;
+use crate::pipeline;
 use crate::store::Location;
 use crate::stored::Batches;
 use crate::table::iceberg::{IcebergTable, LiveFile, NewFile};

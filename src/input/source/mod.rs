@@ -17,7 +17,7 @@ use std::sync::Arc;
 use self::text::{Compression, Text};
 use super::block::Block;
 use super::names::Names;
-use super::pipeline::Stream;
+use crate::pipeline::Stream;
 use super::settings::Settings;
 use super::{Input, limits};
 use crate::error::{Result, bail};

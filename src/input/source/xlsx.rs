@@ -14,7 +14,7 @@ use super::{Expected, Source, totals};
 use crate::error::{Context, Error, Result, bail, contain_panic, err};
 use crate::input::block::{Block, CellsBuilder, Kind, Lines};
 use crate::input::limits;
-use crate::input::pipeline::Stream;
+use crate::pipeline::Stream;
 
 type Workbook = Xlsx<BufReader<File>>;
 

@@ -12,6 +12,7 @@ use bytes::Bytes;
 use serde_json::Value as Json;
 
 use crate::error::{Error, Result, bail, contain_panic, err};
+use crate::varint;
 
 const MAGIC: &[u8] = b"Obj\x01";
 /// Writers close a block at about 64 kB; some put a whole manifest in one.
@@ -201,15 +202,7 @@ impl<'a> Input<'a> {
     }
 
     fn long(&mut self) -> Result<i64> {
-        let mut zigzag = 0u64;
-        for shift in (0..64).step_by(7) {
-            let [byte] = self.array()?;
-            zigzag |= u64::from(byte & 0x7f) << shift;
-            if byte < 0x80 {
-                return Ok((zigzag >> 1) as i64 ^ -((zigzag & 1) as i64));
-            }
-        }
-        Err(damaged())
+        varint::take(&mut self.0).map(varint::unzigzag).ok_or_else(damaged)
     }
 
     fn length(&mut self) -> Result<usize> {
@@ -246,12 +239,7 @@ impl<'a> Input<'a> {
 }
 
 fn put_long(number: i64, out: &mut Vec<u8>) {
-    let mut zigzag = ((number << 1) ^ (number >> 63)) as u64;
-    while zigzag >= 0x80 {
-        out.push(zigzag as u8 | 0x80);
-        zigzag >>= 7;
-    }
-    out.push(zigzag as u8);
+    varint::put(out, varint::zigzag(number));
 }
 
 fn put_sized(bytes: &[u8], out: &mut Vec<u8>) {

@@ -1,6 +1,7 @@
-//! Varints, and values packed from the low bit up, moved a machine word at a time.
+//! Values packed from the low bit up, moved a machine word at a time.
 
 use super::{Damage, Result};
+use crate::varint;
 
 /// The most bits that one unaligned eight-byte load or store is sure to hold.
 pub const WORD: usize = 56;
@@ -33,23 +34,7 @@ pub fn put_prefixed(
 }
 
 pub fn take_varint(input: &mut &[u8]) -> Result<u64> {
-    let mut value = 0;
-    for shift in (0..64).step_by(7) {
-        let byte = *input.split_off_first().ok_or(CUT_SHORT)?;
-        value |= u64::from(byte & 0x7f) << shift;
-        if byte < 0x80 {
-            return Ok(value);
-        }
-    }
-    Err(Damage("a varint is too long"))
-}
-
-pub fn put_varint(out: &mut Vec<u8>, mut value: u64) {
-    while value >= 0x80 {
-        out.push(value as u8 | 0x80);
-        value >>= 7;
-    }
-    out.push(value as u8);
+    varint::take(input).ok_or(Damage("a varint is cut short or too long"))
 }
 
 #[inline]

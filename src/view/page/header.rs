@@ -3,6 +3,7 @@
 
 use super::bits::{self, CUT_SHORT};
 use super::{Damage, Result};
+use crate::varint;
 
 // The protocol's type codes.
 const TRUE: u8 = 1;
@@ -152,7 +153,7 @@ impl Header {
 fn put_counts(out: &mut Vec<u8>, counts: &[usize]) {
     for &count in counts {
         out.push(1 << 4 | I32);
-        bits::put_varint(out, (count as u64) << 1);
+        varint::put(out, (count as u64) << 1);
     }
 }
 
@@ -165,7 +166,7 @@ fn put_padding(out: &mut Vec<u8>, id_step: u8, padding: usize) -> usize {
     let mut lengths = (1..=5).filter_map(|len| Some((len, padding.checked_sub(1 + len)?)));
     if let Some((_, zeros)) = lengths.find(|&(len, zeros)| varint_len(zeros) == len) {
         out.push(id_step << 4 | BINARY);
-        bits::put_varint(out, zeros as u64);
+        varint::put(out, zeros as u64);
         return zeros;
     }
     // No binary field takes one byte, or a size at which its length's varint grows. A boolean

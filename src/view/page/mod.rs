@@ -5,7 +5,7 @@
 //! range by range in the encoding it already has. No stream ever grows, which is what lets a view
 //! state its size before any page is read.
 //!
-//! This module uses the standard library alone, so that the fuzz target builds in seconds.
+//! This module uses only `varint` and the standard library, so that the fuzz target builds in seconds.
 
 mod bits;
 mod data;

@@ -8,6 +8,7 @@ use std::ops::Range;
 
 use super::bits::{self, BitWriter, CUT_SHORT, WORD};
 use super::{Damage, Keep, Result};
+use crate::varint;
 
 /// A packed run holds a whole number of groups of this many values.
 const GROUP: usize = 8;
@@ -121,7 +122,7 @@ impl<'a> Stream<'a> {
 
 /// Appends a run that repeats a value of `width` bits.
 pub fn put_repeated(out: &mut Vec<u8>, value: u32, width: usize, count: usize) {
-    bits::put_varint(out, (count as u64) << 1);
+    varint::put(out, (count as u64) << 1);
     out.extend(value.to_le_bytes().into_iter().take(width.div_ceil(8)));
 }
 
@@ -180,7 +181,7 @@ impl RunWriter<'_> {
             while !range.is_empty() {
                 if self.owed == 0 {
                     let groups = left.div_ceil(GROUP);
-                    bits::put_varint(self.bits.out, (groups as u64) << 1 | 1);
+                    varint::put(self.bits.out, (groups as u64) << 1 | 1);
                     self.owed = groups * GROUP;
                 }
                 let count = range.len().min(self.owed);

@@ -3,7 +3,7 @@ use std::ops::Range;
 use fastrand::Rng;
 use parquet::encodings::rle::RleDecoder;
 
-use super::bits::{BitWriter, put_varint};
+use super::bits::BitWriter;
 use super::rle::{Stream, put_repeated};
 use super::*;
 
@@ -21,7 +21,7 @@ fn random_stream(rng: &mut Rng, width: u8, bound: u64) -> (Vec<u32>, Vec<u8>) {
             continue;
         }
         let groups = count.div_ceil(8);
-        put_varint(&mut data, (groups as u64) << 1 | 1);
+        crate::varint::put(&mut data, (groups as u64) << 1 | 1);
         let end = data.len() + groups * usize::from(width);
         if run < runs {
             count = groups * 8;

@@ -14,7 +14,7 @@ use parquet::file::writer::{SerializedPageWriter, TrackedWrite};
 use parquet::schema::types::ColumnDescPtr;
 
 use crate::error::Result;
-use crate::write::index::put_number;
+use crate::varint;
 
 pub struct Pages<'a> {
     column: &'a ColumnDescPtr,
@@ -123,13 +123,13 @@ fn definition_levels(nulls: Option<&NullBuffer>, rows: Range<usize>) -> Vec<u8> 
     match nulls.filter(|nulls| nulls.null_count() > 0) {
         Some(nulls) if nulls.null_count() < rows.len() => {
             let groups = rows.len().div_ceil(8);
-            put_number(&mut levels, (groups << 1 | 1) as u64);
+            varint::put(&mut levels, (groups << 1 | 1) as u64);
             let words = nulls.inner().bit_chunks();
             let bits = words.iter().chain([words.remainder_bits()]);
             levels.extend(bits.flat_map(u64::to_le_bytes).take(groups));
         }
         all_null => {
-            put_number(&mut levels, (rows.len() << 1) as u64);
+            varint::put(&mut levels, (rows.len() << 1) as u64);
             levels.push(u8::from(all_null.is_none()));
         }
     }
@@ -143,11 +143,11 @@ pub fn put_indexes(out: &mut Vec<u8>, indexes: &[u16], entries: usize) {
     out.push(width as u8);
     let Some(first) = indexes.first() else { return };
     if indexes.iter().all(|index| index == first) {
-        put_number(out, (indexes.len() << 1) as u64);
+        varint::put(out, (indexes.len() << 1) as u64);
         out.extend(&first.to_le_bytes()[..width.div_ceil(8)]);
         return;
     }
-    put_number(out, (indexes.len().div_ceil(8) << 1 | 1) as u64);
+    varint::put(out, (indexes.len().div_ceil(8) << 1 | 1) as u64);
     let (groups, rest) = indexes.as_chunks::<8>();
     let last = (!rest.is_empty()).then(|| std::array::from_fn(|at| *rest.get(at).unwrap_or(&0)));
     let pack = |four: &[u16]| four.iter().rfold(0, |bits, index| bits << width | u64::from(*index));

@@ -16,7 +16,7 @@ use arrow::array::{Array, BinaryArray, RecordBatch};
 use arrow::compute::{SortOptions, concat_batches};
 use iceberg::spec::{Datum, Literal, NestedFieldRef, PrimitiveType, SchemaRef, Type};
 
-pub use run::{EncodedRun, put_number};
+pub use run::EncodedRun;
 pub use segment::{Probes, Segment, SegmentWriter};
 
 use super::keys::{self, Keys};

@@ -11,6 +11,7 @@ use arrow::array::{Array, BinaryArray};
 use super::filter;
 use crate::error::{Error, Result, err};
 use crate::write::sort::{gallop, order_of};
+use crate::varint;
 
 /// A larger block shrinks the heads and lengthens the scan for a key.
 const BLOCK_ENTRIES: usize = 96;
@@ -40,7 +41,7 @@ impl EncodedRun {
             Self::in_order(keys, values, order_of(&[keys]).into_iter().map(|(_, row)| row as usize))
         };
         run.body.extend(filter::build(rows.map(|row| keys.value(row))));
-        put_number(&mut run.head, run.body.len() as u64);
+        varint::put(&mut run.head, run.body.len() as u64);
         run
     }
 
@@ -60,20 +61,20 @@ impl EncodedRun {
                 (last_key, last_row, entries) = (&[], 0, 0);
             }
             let shared = shared_prefix(key, last_key);
-            put_number(&mut body, shared as u64);
+            varint::put(&mut body, shared as u64);
             put_bytes(&mut body, &key[shared..]);
             put_bytes(&mut body, values.value(row));
             let step = row as i64 - last_row as i64;
-            put_number(&mut body, (step << 1 ^ step >> 63) as u64);
+            varint::put(&mut body, varint::zigzag(step));
             (last_key, last_row, entries) = (key, row, entries + 1);
         }
         fences.push((last_key, body.len()));
         let mut head = Vec::new();
-        put_number(&mut head, keys.len() as u64);
-        put_number(&mut head, fences.len() as u64);
+        varint::put(&mut head, keys.len() as u64);
+        varint::put(&mut head, fences.len() as u64);
         for (key, offset) in fences {
             put_bytes(&mut head, key);
-            put_number(&mut head, offset as u64);
+            varint::put(&mut head, offset as u64);
         }
         Self { rows: keys.len() as u64, head, body }
     }
@@ -150,7 +151,7 @@ pub fn search_block(
     while !block.is_empty() {
         let (shared, rest) = (number(&mut block)? as usize, bytes(&mut block)?);
         let (value, step) = (bytes(&mut block)?, number(&mut block)?);
-        position = position.wrapping_add(step >> 1 ^ (step & 1).wrapping_neg());
+        position = position.wrapping_add_signed(varint::unzigzag(step));
         if shared > matched {
             // It repeats the byte that put the entry before below the key.
             continue;
@@ -173,29 +174,13 @@ fn shared_prefix(a: &[u8], b: &[u8]) -> usize {
     a.iter().zip(b).take_while(|(a, b)| a == b).count()
 }
 
-pub fn put_number(out: &mut Vec<u8>, mut number: u64) {
-    while number >= 0x80 {
-        out.push(number as u8 | 0x80);
-        number >>= 7;
-    }
-    out.push(number as u8);
-}
-
 fn put_bytes(out: &mut Vec<u8>, bytes: &[u8]) {
-    put_number(out, bytes.len() as u64);
+    varint::put(out, bytes.len() as u64);
     out.extend_from_slice(bytes);
 }
 
 fn number(from: &mut &[u8]) -> Result<u64> {
-    let mut number = 0;
-    for shift in (0..64).step_by(7) {
-        let Some(byte) = from.split_off_first() else { break };
-        number |= u64::from(byte & 0x7f) << shift;
-        if *byte < 0x80 {
-            return Ok(number);
-        }
-    }
-    Err(damaged())
+    varint::take(from).ok_or_else(damaged)
 }
 
 fn bytes<'a>(from: &mut &'a [u8]) -> Result<&'a [u8]> {

@@ -6,6 +6,9 @@
 #[allow(dead_code)]
 #[path = "../../../src/table/hudi/wire/mod.rs"]
 mod wire;
+#[allow(dead_code)]
+#[path = "../../../src/varint.rs"]
+mod varint;
 
 use wire::avro_schema::Node;
 use wire::{avro, deletes, frames};

@@ -6,6 +6,9 @@
 #[allow(dead_code)]
 #[path = "../../../src/view/page/mod.rs"]
 mod page;
+#[allow(dead_code)]
+#[path = "../../../src/varint.rs"]
+mod varint;
 
 use std::ops::Range;
 

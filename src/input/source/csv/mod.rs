@@ -11,7 +11,7 @@ use super::{Expected, Source, totals};
 use crate::error::{Error, Result, bail, err};
 use crate::input::block::{Block, Cells, CellsBuilder, Kind, Lines, Span, shown};
 use crate::input::limits;
-use crate::input::pipeline::{Stream, stream};
+use crate::pipeline::{Stream, stream};
 
 /// What every part of one file shares.
 struct Layout {

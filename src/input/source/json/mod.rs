@@ -16,7 +16,7 @@ use crate::input::block::{Block, CellsBuilder, Column, Kind, Lines, Values, show
 use crate::input::limits;
 use crate::input::names::Names;
 use crate::input::object::Object;
-use crate::input::pipeline::{Stream, stream};
+use crate::pipeline::{Stream, stream};
 
 /// Whether text with no telling name is JSON. A CSV header may begin `[id]`, but never `[{`.
 pub fn begins(text: &[u8]) -> bool {

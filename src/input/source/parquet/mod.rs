@@ -22,7 +22,7 @@ use super::Source;
 use crate::error::{Result, bail};
 use crate::input::block::{Block, Column, Lines, Values};
 use crate::input::limits;
-use crate::input::pipeline::{Stream, stream};
+use crate::pipeline::{Stream, stream};
 use crate::stored::footer::{self, Footer};
 
 /// The decoded size that a block aims at, where rows are so large that this comes first.

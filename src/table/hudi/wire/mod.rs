@@ -1,7 +1,7 @@
 //! The bytes of Hudi's log files and timeline: block framing, Avro, and lists of deleted keys.
 //!
 //! Nothing here allocates by a stored number or recurses without a bound. The fuzz target
-//! includes this directory by path, so it imports nothing else from the crate.
+//! includes this directory by path, so it imports only `varint` from the crate.
 
 pub mod avro;
 pub mod avro_schema;
@@ -10,6 +10,8 @@ pub mod frames;
 mod kryo;
 #[cfg(test)]
 pub mod tests;
+
+use crate::varint::{self, unzigzag};
 
 /// Why bytes could not be decoded.
 #[derive(Debug, PartialEq, Eq)]
@@ -57,15 +59,7 @@ impl<'a> Cursor<'a> {
     }
 
     fn varint(&mut self) -> Decoded<u64> {
-        let mut value = 0;
-        for shift in (0..64).step_by(7) {
-            let byte = self.byte()?;
-            value |= u64::from(byte & 0x7f) << shift;
-            if byte < 0x80 {
-                return Ok(value);
-            }
-        }
-        Err(Fault::Malformed("a number is longer than ten bytes"))
+        varint::take(&mut self.0).ok_or(Fault::Malformed("a number is cut short or too long"))
     }
 
     /// Avro's `int` and `long`.
@@ -99,9 +93,6 @@ impl<'a> Cursor<'a> {
     }
 }
 
-fn unzigzag(value: u64) -> i64 {
-    (value >> 1).cast_signed() ^ -(value & 1).cast_signed()
-}
 
 /// A decimal's digits, from big-endian two's complement.
 pub fn unscaled(bytes: &[u8]) -> Decoded<i128> {

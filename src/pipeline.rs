@@ -1,4 +1,4 @@
-//! Decodes the parts of a file on several threads and yields their results in file order.
+//! Runs the parts of a job on several threads and yields their results in order.
 //!
 //! A worker takes the next part and, before letting go of the source, queues the channel that
 //! the part's results will come through. The reader drains those channels in turn. Both queues
