@@ -17,6 +17,8 @@ use crate::varint;
 const MAGIC: &[u8] = b"Obj\x01";
 /// Writers close a block at about 64 kB; some put a whole manifest in one.
 const MAX_BLOCK_BYTES: u64 = 256 << 20;
+/// A byte of input can become a value of 40. A record takes about 20 values for each column.
+const MAX_RECORD_VALUES: usize = 1 << 20;
 const WRITTEN_BLOCK_BYTES: usize = 256 << 10;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -130,7 +132,10 @@ impl Shape {
         })
     }
 
-    fn decode<'a>(&self, input: &mut Input<'a>) -> Result<Value<'a>> {
+    /// `budget` is how many more values the record may have.
+    fn decode<'a>(&self, input: &mut Input<'a>, budget: &mut usize) -> Result<Value<'a>> {
+        let too_many = || err!(Limit, "has a record of over {MAX_RECORD_VALUES} values");
+        *budget = budget.checked_sub(1).ok_or_else(too_many)?;
         Ok(match self {
             Self::Null => Value::Null,
             Self::Boolean => Value::Boolean(input.array()? != [0]),
@@ -140,13 +145,13 @@ impl Shape {
             Self::Bytes => Value::borrowed(input.sized()?),
             Self::Fixed(size) => Value::borrowed(input.take(*size)?),
             Self::Union(branches) => {
-                branches.get(input.length()?).ok_or_else(damaged)?.decode(input)?
+                branches.get(input.length()?).ok_or_else(damaged)?.decode(input, budget)?
             }
-            Self::List(item) => Value::List(input.blocks(|input| item.decode(input))?),
+            Self::List(item) => Value::List(input.blocks(|input| item.decode(input, budget))?),
             Self::Record(fields) => {
                 let mut values = Vec::with_capacity(fields.len());
                 for (id, shape) in fields {
-                    values.push((*id, shape.decode(input)?));
+                    values.push((*id, shape.decode(input, budget)?));
                 }
                 Value::Record(values)
             }
@@ -262,7 +267,8 @@ pub fn read(file: &[u8], mut each: impl FnMut(Value) -> Result<()>) -> Result<()
         let block = decompress(codec, input.sized()?)?;
         let mut records = Input(&block);
         for _ in 0..count {
-            each(records.item(|input| shape.decode(input))?)?;
+            let mut budget = MAX_RECORD_VALUES;
+            each(records.item(|input| shape.decode(input, &mut budget))?)?;
         }
         if input.array()? != marker || !records.0.is_empty() {
             return Err(damaged());

@@ -177,6 +177,19 @@ fn a_damaged_manifest_is_an_error_and_never_fewer_files() {
 }
 
 #[test]
+fn a_small_manifest_cannot_ask_for_any_number_of_values() {
+    let read = |items| {
+        let schema = avro::record("entry", vec![avro::required(1, "at", avro::list(2, "long"))]);
+        let mut writer = avro::Writer::new(&schema, &[], [0; 16]).unwrap();
+        let list = avro::Value::List(vec![avro::Value::Long(0); items]);
+        writer.append(&avro::Value::Record(vec![(1, list)])).unwrap();
+        avro::read(&writer.finish().unwrap(), |_| Ok(()))
+    };
+    read(1_000_000).unwrap();
+    assert!(read(1 << 20).unwrap_err().to_string().contains("over 1048576 values"));
+}
+
+#[test]
 fn avro_from_another_library_is_read_under_every_codec() {
     use apache_avro::{Codec, types::Value};
     let schema = avro::record("entry", vec![avro::optional(7, "path", "string")]);
