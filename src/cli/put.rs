@@ -1,16 +1,16 @@
 //! `tarnfs put`: the inbox without a mount.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader};
+use std::io;
 use std::path::{Path, PathBuf};
 
 use serde_json::json;
-use sha2::{Digest, Sha256};
 use tempfile::NamedTempFile;
 
 use super::{TableArgs, print, print_json, spinner};
 use crate::env::Env;
 use crate::error::{Context, Result, bail};
+use crate::inbox::Digest;
 use crate::input::{Input, Mode};
 use crate::table::{Counts, Source};
 use crate::write::Request;
@@ -98,12 +98,6 @@ pub(super) fn spool(env: &Env, file: &Path) -> Result<Option<NamedTempFile>> {
 }
 
 fn sha256(path: &Path) -> io::Result<String> {
-    let (mut file, mut hasher) =
-        (BufReader::with_capacity(256 << 10, File::open(path)?), Sha256::new());
-    while let piece @ [_, ..] = file.fill_buf()? {
-        hasher.update(piece);
-        let len = piece.len();
-        file.consume(len);
-    }
-    Ok(hex::encode(hasher.finalize()))
+    let file = File::open(path)?;
+    Digest::default().finish(&file, file.metadata()?.len())
 }

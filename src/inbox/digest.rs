@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
-use sha2::{Digest as _, Sha256};
+use ring::digest::{Context, SHA256};
 
 /// A thread is started for this much growth.
 const STRIDE: u64 = 4 << 20;
@@ -25,12 +25,17 @@ pub struct Digest {
 }
 
 /// The hash of the first `length` bytes.
-#[derive(Default)]
 struct Prefix {
-    hash: Sha256,
+    hash: Context,
     length: u64,
     /// Counts the changes to bytes that had been written, each of which ends a follower.
     rewrites: u64,
+}
+
+impl Default for Prefix {
+    fn default() -> Self {
+        Self { hash: Context::new(&SHA256), length: 0, rewrites: 0 }
+    }
 }
 
 impl Digest {
@@ -63,7 +68,7 @@ impl Digest {
         let mut prefix = self.prefix.lock();
         prefix.rewrites += 1;
         if offset < prefix.length {
-            (prefix.hash, prefix.length) = Default::default();
+            *prefix = Prefix { rewrites: prefix.rewrites, ..Prefix::default() };
         }
     }
 
@@ -71,7 +76,7 @@ impl Digest {
     pub fn finish(&self, file: &File, size: u64) -> io::Result<String> {
         let (mut prefix, mut buffer) = (self.prefix.lock(), Vec::new());
         while prefix.step(file, size, &mut buffer)? {}
-        Ok(hex::encode(prefix.hash.clone().finalize()))
+        Ok(hex::encode(prefix.hash.clone().finish()))
     }
 }
 
@@ -110,6 +115,6 @@ mod tests {
             digest.forget_from(at as u64);
         }
         let found = digest.finish(&file, bytes.len() as u64).unwrap();
-        assert_eq!(found, hex::encode(Sha256::digest(&bytes)));
+        assert_eq!(found, hex::encode(ring::digest::digest(&SHA256, &bytes)));
     }
 }

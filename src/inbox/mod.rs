@@ -37,6 +37,7 @@ use std::sync::{Arc, Weak};
 use nix::errno::Errno;
 use parking_lot::Mutex;
 
+pub use digest::Digest;
 pub use item::{Directory, Item};
 pub use names::NAME_MAX;
 pub use process::Caller;
