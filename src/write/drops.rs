@@ -23,7 +23,7 @@ use crate::error::{Result, bail, err};
 use crate::input::{self, Input, Mode, Presence, Rows, Target};
 use crate::stored::Batches;
 use crate::table::Table;
-use crate::table::iceberg::IcebergTable;
+use crate::table::iceberg::{IcebergTable, transform_level};
 
 /// The columns that follow the table's in a drop's batches.
 pub struct Marks<'a> {
@@ -69,15 +69,8 @@ impl Shape {
     pub fn new(table: &IcebergTable, schema: &SchemaRef) -> Result<Self> {
         let keys = Keys::new(table, schema)?;
         let fields = table.metadata().partition_specs_iter().flat_map(|spec| spec.fields());
-        let is_column = |name: &str| schema.field_by_name_case_insensitive(name).is_some();
-        let levels = fields.filter(|field| field.transform != Transform::Identity).map(|field| {
-            // As the tree names a level that would be taken for a column.
-            let mut name = field.name.clone();
-            while is_column(&name) {
-                name.push('_');
-            }
-            name
-        });
+        let transformed = fields.filter(|field| field.transform != Transform::Identity);
+        let levels = transformed.map(|field| transform_level(field, schema));
         let mut transform_levels: Vec<_> = levels.collect();
         transform_levels.sort();
         let mut properties = table.description().properties.clone();

@@ -116,10 +116,15 @@ fn level(field: &PartitionField, schema: &Schema) -> Level {
     {
         return Level { name: column.name.clone(), column: Some(column.id) };
     }
-    // Readers would take a level's value for that of a column with its name.
-    let mut name = field.name.clone();
-    while columns.fields().iter().any(|column| column.name.eq_ignore_ascii_case(&name)) {
+    Level { name: transform_level(field, schema), column: None }
+}
+
+/// The directory level of a transformed field. It is kept apart from the columns' names, or
+/// readers would take its value for a column's.
+pub fn transform_level(field: &PartitionField, schema: &Schema) -> String {
+    let (columns, mut name) = (schema.as_struct().fields(), field.name.clone());
+    while columns.iter().any(|column| column.name.to_lowercase() == name.to_lowercase()) {
         name.push('_');
     }
-    Level { name, column: None }
+    name
 }

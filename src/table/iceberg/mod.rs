@@ -43,6 +43,7 @@ pub use deletes::Doomed;
 pub use entry::FileEntry;
 pub use files::{Files, LiveFile};
 pub use head::Head;
+pub use layout::transform_level;
 pub use stage::{Change, NewFile};
 
 use super::{Contents, Description, Format, FormerContents, Origin, Selection, Snapshot, Table};
