@@ -3,6 +3,7 @@
 mod connect;
 mod encode;
 mod hadoop;
+mod landing;
 mod metadata_name;
 pub mod metastore;
 mod path;
@@ -16,8 +17,9 @@ use iceberg::{TableCreation, TableUpdate};
 use serde::Serialize;
 
 pub use connect::connect;
+pub use landing::Landing;
 pub use path::PathCatalog;
-pub use version::{Landing, Version};
+pub use version::Version;
 
 use crate::error::Result;
 use crate::store::Location;

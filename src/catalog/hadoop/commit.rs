@@ -11,7 +11,7 @@ use iceberg::{TableCreation, TableUpdate};
 
 use super::{HINT, PathPointer, if_found};
 use crate::catalog::metadata_name::{hadoop_number, is_gzip};
-use crate::catalog::version::{DELETE_OLD, KEEP_OLD};
+use crate::catalog::version::KEEP_OLD;
 use crate::catalog::{Landing, Pointer, Version};
 use crate::env::Env;
 use crate::error::{Error, ErrorKind, Result, bail, err};
@@ -217,12 +217,10 @@ impl PathPointer {
     /// Deletes the versions that the table no longer keeps, oldest first.
     fn delete_old(&self, newest: &Version, number: u64) -> Result<()> {
         let properties = newest.metadata.properties();
-        let wanted =
-            properties.get(DELETE_OLD).is_some_and(|flag| flag.eq_ignore_ascii_case("true"));
         let kept =
             properties.get(KEEP_OLD).and_then(|count| count.parse().ok()).unwrap_or(DEFAULT_KEPT);
         let last_old = number.saturating_sub(kept.max(1)).saturating_sub(1);
-        if !wanted || last_old == 0 {
+        if !newest.deletes_old() || last_old == 0 {
             return Ok(());
         }
         let gzip = is_gzip(newest.location.name());

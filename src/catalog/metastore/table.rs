@@ -12,7 +12,6 @@ use super::lock::Lock;
 use super::{Classes, Client, Column, Record};
 use crate::catalog::connect::Roots;
 use crate::catalog::metadata_name::{catalog_number, is_metadata};
-use crate::catalog::version::DELETE_OLD;
 use crate::catalog::{Pointer, Version};
 use crate::error::{ErrorKind, Result, bail, err};
 use crate::store::Location;
@@ -121,9 +120,8 @@ impl MetastoreTable {
 
     /// Removes the metadata files that have just left the table's log, where it asks for that.
     fn remove_old_metadata(&self, base: &Version, next: &Version) {
-        let setting = next.metadata.properties().get(DELETE_OLD);
         let Ok(root) = self.root(next) else { return };
-        if !setting.is_some_and(|value| value.eq_ignore_ascii_case("true")) {
+        if !next.deletes_old() {
             return;
         }
         let dropped = base
