@@ -33,7 +33,7 @@ pub struct Args {
     #[arg(long)]
     follow: bool,
     /// How often --follow looks for commits
-    #[arg(long, value_name = "TIME", default_value = "1s", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "TIME", default_value = "1s", value_parser = super::interval)]
     refresh: Duration,
 }
 

@@ -19,8 +19,8 @@ pub struct Args {
     /// Keep this many of the latest, however old [default: the table's minimum]
     #[arg(long, value_name = "N")]
     retain_last: Option<NonZeroUsize>,
-    /// Also delete files that no snapshot names, once three days old, or as old as --older-than
-    /// says if that is at least a day
+    /// Also delete files that no snapshot names, once as old as tarnfs.orphan-age (3d), or as
+    /// --older-than says if that is at least a day
     #[arg(long)]
     orphans: bool,
     /// List what would go, but delete nothing

@@ -21,6 +21,7 @@ mod unmount;
 mod verify;
 
 use std::process::ExitCode;
+use std::time::Duration;
 
 use clap::{Parser, Subcommand};
 
@@ -102,4 +103,10 @@ pub fn main() -> ExitCode {
             ExitCode::from(if error.kind() == ErrorKind::OutcomeUnknown { 75 } else { 1 })
         }
     }
+}
+
+/// A time such as `500ms`; a bare number is seconds.
+fn interval(text: &str) -> Result<Duration, humantime::DurationError> {
+    let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    seconds.map_or_else(|| humantime::parse_duration(text), Ok)
 }

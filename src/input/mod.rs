@@ -33,13 +33,13 @@ use self::block::Block;
 pub use self::block::Lines;
 pub use self::infer::{infer, widened};
 use self::names::Names;
-use crate::pipeline::{self, Stream};
 use self::settings::Settings;
 use self::source::{Expected, Source};
 use self::survey::FileSurvey;
 use self::value::Rules;
 use crate::env::Env;
 use crate::error::{Error, ErrorKind, Result, contain_panic};
+use crate::pipeline::{self, Stream};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {

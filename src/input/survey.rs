@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use super::Input;
 use super::block::{Cell, Cells, Kind, Values};
-use crate::pipeline;
 use super::source::{self, Expected};
 use super::value::{DateOrder, Evidence, Mark, Survey, calendar, number};
+use crate::pipeline;
 use iceberg::spec::{PrimitiveType, Type};
 
 pub struct FileSurvey {

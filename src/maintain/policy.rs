@@ -78,8 +78,9 @@ impl Properties<'_> {
         wanted: &str,
         parse: impl Fn(&str) -> Option<T>,
     ) -> Result<Option<T>> {
-        let parse =
-            |text: &String| parse(text).ok_or(err!(Invalid, "{key} is {text:?}, not {wanted}"));
+        let parse = |text: &String| {
+            parse(text.trim()).ok_or(err!(Invalid, "{key} is {text:?}, not {wanted}"))
+        };
         self.0.get(key).map(parse).transpose()
     }
 

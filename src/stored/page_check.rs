@@ -61,7 +61,7 @@ fn check_header(mut header: &[u8], check_sizes: CheckSizes) -> Result<()> {
 fn integer(fields: &mut &[u8]) -> Option<u64> {
     const NEXT_I32: u8 = 0x15;
     *fields = fields.strip_prefix(&[NEXT_I32])?;
-    Some(crate::varint::take(fields)? >> 1)
+    Some(u64::from(u32::try_from(crate::varint::take(fields)?).ok()? >> 1))
 }
 
 #[cfg(test)]

@@ -3,19 +3,12 @@
 
 use std::ffi::OsString;
 use std::path::Path;
-use std::time::Duration;
 
 use clap::{Args as _, Command, FromArgMatches};
 use toml::{Table, Value};
 
 use super::Args;
 use crate::error::{Context, Result, bail, err};
-
-/// A time such as `500ms`; a bare number is seconds.
-pub fn duration(text: &str) -> Result<Duration, humantime::DurationError> {
-    let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    seconds.map_or_else(|| humantime::parse_duration(text), Ok)
-}
 
 /// Adds the settings of the file that `--config` names, if any.
 pub fn complete(args: Args) -> Result<Args> {

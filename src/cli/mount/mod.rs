@@ -63,7 +63,7 @@ pub struct Args {
     #[arg(long, value_enum, default_value = "lazy")]
     views: ViewKind,
     /// How soon new tables and other writers' commits appear
-    #[arg(long, value_name = "TIME", default_value = "1s", value_parser = config::duration)]
+    #[arg(long, value_name = "TIME", default_value = "1s", value_parser = super::interval)]
     refresh: std::time::Duration,
     /// Never compact or expire in the background
     #[arg(long)]

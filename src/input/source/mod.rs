@@ -17,10 +17,10 @@ use std::sync::Arc;
 use self::text::{Compression, Text};
 use super::block::Block;
 use super::names::Names;
-use crate::pipeline::Stream;
 use super::settings::Settings;
 use super::{Input, limits};
 use crate::error::{Result, bail};
+use crate::pipeline::Stream;
 
 /// What a format needs to know of the table. With no table, `names` is empty.
 pub struct Expected {

@@ -10,8 +10,8 @@ use arrow::array::{Array, BinaryArray};
 
 use super::filter;
 use crate::error::{Error, Result, err};
-use crate::write::sort::{gallop, order_of};
 use crate::varint;
+use crate::write::sort::{gallop, order_of};
 
 /// A larger block shrinks the heads and lengthens the scan for a key.
 const BLOCK_ENTRIES: usize = 96;

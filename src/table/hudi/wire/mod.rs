@@ -93,7 +93,6 @@ impl<'a> Cursor<'a> {
     }
 }
 
-
 /// A decimal's digits, from big-endian two's complement.
 pub fn unscaled(bytes: &[u8]) -> Decoded<i128> {
     let sign = if bytes.first().is_some_and(|first| *first >= 0x80) { -1 } else { 0 };
