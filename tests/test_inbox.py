@@ -47,7 +47,7 @@ def refused(action, *args):
 def spooled(tmp_path):
     """The drops whose bytes are in the state directory."""
     files = (path for path in (tmp_path / "state").rglob("*") if path.is_file())
-    return sorted(path.name[33:] for path in files if path.name[32:33] in ("-", "+"))
+    return sorted(path.name[33:] for path in files if path.name[32:33] in ("-", "+", "!"))
 
 
 TOOLS = {
@@ -490,6 +490,25 @@ def test_a_file_over_the_size_limit_is_refused_even_if_its_writer_ignores_that(s
     assert refused(os.ftruncate, descriptor, 1 << 50) == "EFBIG"
     assert refused(os.close, descriptor) == "EFBIG"
     assert (table.history(), table.kept()) == ([], ["a.csv"])
+
+
+@pytest.mark.parametrize("remount", [False, True])
+def test_the_start_of_a_file_that_lost_a_write_is_retried_only_once_edited(tarnfs, start, remount):
+    table = start("--max-drop-size", "1KiB")
+    descriptor = os.open(table.inbox / "a.csv", os.O_WRONLY | os.O_CREAT)
+    os.write(descriptor, batch(1).encode())
+    assert refused(os.write, descriptor, b"2,x\n" * 300) == refused(os.close, descriptor)
+    assert "send the whole of it again" in table.reason("a.csv")
+    if remount:
+        tarnfs.mounts[0].unmount()
+        table = start()
+    kept = table.path / "rejected/a.csv"
+    assert refused(kept.rename, table.inbox / "a.csv") == "EINVAL"
+    assert "send the whole of it again" in table.reason("a.csv")
+    assert (table.history(), kept.read_text()) == ([], batch(1))
+    kept.write_text(batch(1, 2))
+    kept.rename(table.inbox / "a.csv")
+    assert (table.ids(), table.kept()) == ([1, 2], [])
 
 
 def test_the_longest_name_can_be_dropped_and_kept(table):

@@ -10,7 +10,7 @@ use super::item::{Directory, Item, Sender};
 use super::job::job_files;
 use super::spool::{Spool, Stage};
 use super::{Answer, Fault, Inbox, names, state};
-use crate::error::{Error, ErrorKind, Result, contain_panic, err};
+use crate::error::{Error, ErrorKind, Result, bail, contain_panic, err};
 use crate::input::Input;
 use crate::table::Source;
 use crate::write::{self, Request};
@@ -115,6 +115,9 @@ impl Inbox {
             let life = spool.life.lock();
             if let Some(flaw) = &life.flaw {
                 return Err(flaw.clone());
+            }
+            if life.is_cut {
+                bail!(Invalid, "{} lost a write when it was dropped", spool.label.name());
             }
             let id = life.id;
             retry |= life.tried;

@@ -85,7 +85,7 @@ impl Prefix {
     fn step(&mut self, file: &File, end: u64, buffer: &mut Vec<u8>) -> io::Result<bool> {
         buffer.resize(end.saturating_sub(self.length).min(STEP) as usize, 0);
         file.read_exact_at(buffer, self.length)?;
-        self.hash.update(&buffer);
+        self.hash.update(buffer);
         self.length += buffer.len() as u64;
         Ok(!buffer.is_empty())
     }

@@ -75,6 +75,8 @@ pub struct DiskName {
     pub id: Uuid,
     /// A Hadoop job that writes straight into an entrance moved it here, and has yet to succeed.
     pub awaits_job: bool,
+    /// Some of its bytes never arrived.
+    pub is_cut: bool,
     pub name: String,
 }
 
@@ -83,12 +85,17 @@ impl DiskName {
 
     pub fn parse(text: &str) -> Option<Self> {
         let (id, rest) = text.split_at_checked(Self::ID_LENGTH)?;
-        let name = rest.strip_prefix(['-', '+']).filter(|name| !name.is_empty())?.to_owned();
-        Some(Self { id: id.parse().ok()?, awaits_job: rest.starts_with('+'), name })
+        let name = rest.strip_prefix(['-', '+', '!']).filter(|name| !name.is_empty())?.to_owned();
+        let (awaits_job, is_cut) = (rest.starts_with('+'), rest.starts_with('!'));
+        Some(Self { id: id.parse().ok()?, awaits_job, is_cut, name })
     }
 
     pub fn within(&self, directory: PathBuf) -> PathBuf {
-        let mark = if self.awaits_job { '+' } else { '-' };
+        let mark = match (self.is_cut, self.awaits_job) {
+            (true, _) => '!',
+            (false, true) => '+',
+            (false, false) => '-',
+        };
         let name = shorten(&self.name, NAME_MAX - Self::ID_LENGTH - 1);
         directory.join(format!("{}{mark}{name}", self.id.simple()))
     }
@@ -119,7 +126,7 @@ mod tests {
     #[test]
     fn the_longest_name_fits_on_disk_and_keeps_its_ends() {
         let name = format!(".{}.csv.gz", "é".repeat(123));
-        let before = DiskName { id: Uuid::from_u128(7), awaits_job: true, name };
+        let before = DiskName { id: Uuid::from_u128(7), awaits_job: true, is_cut: false, name };
         let on_disk = before.within(PathBuf::new()).into_os_string().into_string().unwrap();
         assert!(on_disk.len() <= NAME_MAX);
         let after = DiskName::parse(&on_disk).unwrap();

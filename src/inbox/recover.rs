@@ -80,7 +80,8 @@ impl Inbox {
                 Some(found) => {
                     let spool = Spool::new(label(&found.name), found.id, metadata.len());
                     let mut life = spool.life.lock();
-                    (life.awaits_job, life.tried) = (found.awaits_job, true);
+                    (life.awaits_job, life.is_cut) = (found.awaits_job, found.is_cut);
+                    life.tried = true;
                     drop(life);
                     Item::File(spool)
                 }

@@ -32,13 +32,13 @@ impl Inbox {
                 (life.stage, life.tried) = (Stage::Kept, true);
                 spool.progress.notify_all();
             }
-            return self.write_reason(name, &parcel.path, error);
+            return self.write_reason(name, parcel, error);
         }
         let (origin, inner) = split_origin(parcel);
         let name = self.free_name(parcel);
         self.write_origin(&name, origin)?;
         // On a full disk the reason may not fit; the bytes are kept all the same.
-        let explained = self.write_reason(&name, &parcel.path, error);
+        let explained = self.write_reason(&name, parcel, error);
         for spool in &parcel.files {
             self.keep(
                 spool,
@@ -64,7 +64,8 @@ impl Inbox {
                 }
             };
         }
-        let kept = DiskName { awaits_job: false, name: name.clone(), ..spool.disk_name() };
+        let is_cut = spool.life.lock().lacks_bytes();
+        let kept = DiskName { awaits_job: false, is_cut, name: name.clone(), ..spool.disk_name() };
         fs::rename(self.disk_path(spool), kept.within(self.prepare(&parent)?))?;
         unlist(&Item::File(spool.clone()));
         self.drop_checksum_of(spool);
@@ -73,7 +74,9 @@ impl Inbox {
         }
         let kept =
             Spool::new(Label::new(Some(&parent), name, spool.label.uid), kept.id, spool.size());
-        kept.life.lock().tried = true;
+        let mut life = kept.life.lock();
+        (life.tried, life.is_cut) = (true, is_cut);
+        drop(life);
         parent.insert(Item::File(kept));
         Ok(())
     }
@@ -102,17 +105,22 @@ impl Inbox {
         marked.into_iter().find(|name| is_free(name)).unwrap_or_default()
     }
 
-    fn write_reason(&self, name: &str, dropped_as: &[String], error: &Error) -> Answer<()> {
-        let advice = match error.kind() {
-            ErrorKind::Invalid | ErrorKind::Limit | ErrorKind::ReadOnly => "Nothing was committed.",
-            _ => {
-                "If it was committed, history.jsonl names it, and a retry will not apply it again."
+    fn write_reason(&self, name: &str, parcel: &Parcel, error: &Error) -> Answer<()> {
+        const RETRY: &str = "To retry it there, move it to inbox/.";
+        let (outcome, advice) = match error.kind() {
+            _ if parcel.files.iter().any(|spool| spool.life.lock().lacks_bytes()) => {
+                ("Nothing was committed.", "Only part of it arrived: send the whole of it again.")
             }
+            ErrorKind::Invalid | ErrorKind::Limit | ErrorKind::ReadOnly => {
+                ("Nothing was committed.", RETRY)
+            }
+            _ => (
+                "If it was committed, history.jsonl names it, and a retry will not apply it again.",
+                RETRY,
+            ),
         };
-        let text = format!(
-            "{error}\n\nIt was dropped as {}. {advice}\nTo retry it there, move it to inbox/.\n",
-            dropped_as.join("/")
-        );
+        let dropped_as = parcel.path.join("/");
+        let text = format!("{error}\n\nIt was dropped as {dropped_as}. {outcome}\n{advice}\n");
         let name = format!("{name}{REASON_SUFFIX}");
         if let Some(Item::File(former)) = self.rejected.child(&name) {
             self.discard(&former)?;

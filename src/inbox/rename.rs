@@ -144,7 +144,8 @@ impl Inbox {
         }
         fs::rename(
             before,
-            DiskName { id: life.id, awaits_job, name: to.1.to_owned() }.within(directory),
+            DiskName { id: life.id, awaits_job, is_cut: life.is_cut, name: to.1.to_owned() }
+                .within(directory),
         )?;
         life.awaits_job = awaits_job;
         let item = Item::File(spool.clone());

@@ -46,11 +46,19 @@ pub struct Life {
     pub unflushed: HashSet<u64>,
     /// Why it is not the whole of what its writer meant to send.
     pub flaw: Option<Error>,
+    /// A write failed, so bytes are certainly missing.
+    pub lost_a_write: bool,
+    /// It was rejected after losing a write, and has not been changed since.
+    pub is_cut: bool,
 }
 
 impl Life {
     pub fn is_kept(&self) -> bool {
         matches!(self.stage, Stage::Kept)
+    }
+
+    pub fn lacks_bytes(&self) -> bool {
+        self.lost_a_write || self.is_cut
     }
 }
 
@@ -79,6 +87,8 @@ impl Spool {
             writers: HashSet::new(),
             unflushed: HashSet::new(),
             flaw: None,
+            lost_a_write: false,
+            is_cut: false,
         };
         Arc::new(Self {
             label,
@@ -97,7 +107,12 @@ impl Spool {
 
     pub(super) fn disk_name(&self) -> DiskName {
         let life = self.life.lock();
-        DiskName { id: life.id, awaits_job: life.awaits_job, name: self.label.name() }
+        DiskName {
+            id: life.id,
+            awaits_job: life.awaits_job,
+            is_cut: life.is_cut,
+            name: self.label.name(),
+        }
     }
 
     /// Whether its name and place make it a drop of its own, complete at its last close.
@@ -223,7 +238,9 @@ impl Spool {
             Ok(())
         };
         attempt().map_err(|error| {
-            self.life.lock().flaw.get_or_insert(error.clone());
+            let mut life = self.life.lock();
+            life.flaw.get_or_insert(error.clone());
+            life.lost_a_write = true;
             Fault::Cause(error)
         })?;
         state.refund(before.saturating_sub(size));

@@ -101,7 +101,7 @@ impl Inbox {
         }
         if life.handles == 0 {
             // Whoever takes up a broken staged file answers for it from here on.
-            life.flaw = None;
+            (life.flaw, life.lost_a_write) = (None, false);
         }
         life.handles += 1;
         drop(life);
@@ -149,14 +149,15 @@ impl Inbox {
             return Ok(());
         }
         let before = self.disk_path(spool);
-        let renewed = DiskName { id: self.shared.env.clock.uuid(), ..spool.disk_name() };
+        let renewed =
+            DiskName { id: self.shared.env.clock.uuid(), is_cut: false, ..spool.disk_name() };
         let after = renewed.within(before.parent().unwrap_or(&self.root).to_owned());
         let mut life = spool.life.lock();
         if !life.is_kept() {
             return Err(Errno::ESTALE.into());
         }
         fs::rename(before, &after)?;
-        (life.id, life.tried) = (renewed.id, false);
+        (life.id, life.tried, life.is_cut) = (renewed.id, false, false);
         drop(life);
         Ok(state::sync_names(&after, &self.root)?)
     }
