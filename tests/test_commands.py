@@ -188,7 +188,8 @@ def test_drop_partition_deletes_its_rows_after_a_dry_run_did_not(table):
     assert table("alter", "drop-partition", "part=a")["partitions"] == ["part=a"]
     assert table.rows() == [(2, "b", 2, "moved"), ROWS[2]]
     assert rows(read_with_pyiceberg(table.location)) == rows(table.records())
-    assert table.history()[-1]["operation"] == "delete"
+    last = table.history()[-1]
+    assert (last["operation"], last["deleted"], last["sources"]) == ("delete", 1, [])
 
 
 def test_drop_partition_by_a_new_level_waits_for_compaction(table):

@@ -16,6 +16,7 @@ use serde::Serialize;
 use super::select::Task;
 use super::{on_latest, orphans};
 use crate::error::{Error, ErrorKind, Result, err};
+use crate::table::Counts;
 use crate::table::iceberg::{Change, Doomed, Files, Head, IcebergTable, LiveFile, NewFile};
 use crate::write::{self, Rewritten};
 
@@ -208,7 +209,7 @@ fn stage(
     outputs: &[Output],
     carried: &[Option<Carried>],
 ) -> Result<Vec<iceberg::TableUpdate>> {
-    let mut change = Change { rewrite: true, ..Change::default() };
+    let mut change = Change { rewrite: true, counts: Some(Counts::default()), ..Change::default() };
     let mut dead = Vec::new();
     // The starting number keeps another engine's later equality deletes applying to these rows.
     let sequence_number = start.metadata().current_snapshot().map(|from| from.sequence_number());

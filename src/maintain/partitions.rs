@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use crate::error::{Error, Result, bail, err};
 use crate::table::iceberg::{Change, Head, IcebergTable, LiveFile};
-use crate::table::{Level, Table, parse_level};
+use crate::table::{Counts, Level, Table, parse_level};
 
 type Levels = [(String, Option<String>)];
 
@@ -112,6 +112,7 @@ pub fn drop_partitions(head: &Head, filters: &[Filter], dry_run: bool) -> Result
         if dry_run {
             return Ok((Vec::new(), dropped));
         }
+        change.counts = Some(Counts { deleted: dropped.rows, ..Counts::default() });
         Ok((super::stage(table, change)?, dropped))
     })
 }

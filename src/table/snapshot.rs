@@ -10,7 +10,7 @@ pub struct Snapshot {
     pub parent: Option<String>,
     pub time_ms: i64,
     pub operation: String,
-    /// Present for commits that tarnfs made from drops.
+    /// Present for commits that tarnfs made, other than rollbacks.
     pub counts: Option<Counts>,
     pub sources: Vec<Source>,
 }
