@@ -38,10 +38,12 @@ impl ConditionalWrites {
         if self.0.get().is_none() && directory.local().is_none() {
             let probe = directory.join(&format!(".probe-{}.tmp", env.clock.uuid()));
             env.store.put(&probe, Bytes::from_static(b"first"))?;
-            let second = env.store.put_new(&probe, Bytes::from_static(b"second"));
+            // One success proves nothing: orphan cleanup may take the probe of a stalled writer.
+            let again = |_| env.store.put_new(&probe, Bytes::from_static(b"again"));
+            let repeated = (0..3).try_for_each(again);
             // Orphan cleanup takes what cannot be removed now.
             let _ = env.store.delete(&probe);
-            let honoured = match second {
+            let honoured = match repeated {
                 Err(error) if error.kind() == ErrorKind::AlreadyExists => true,
                 Err(error) if error.kind() != ErrorKind::Unsupported => return Err(error),
                 _ => false,

@@ -23,6 +23,7 @@ struct Bucket {
     files: Arc<Mutex<BTreeMap<Location, (Bytes, Object)>>>,
     cues: Arc<Mutex<Vec<Cue>>>,
     ignores_conditions: bool,
+    loses_a_probe: Arc<Mutex<bool>>,
     failing_syncs: Arc<Mutex<u32>>,
 }
 
@@ -42,6 +43,9 @@ impl Bucket {
     }
 
     fn write(&self, location: &Location, bytes: Bytes, how: Put) -> Result<()> {
+        if location.name().contains("probe") && std::mem::take(&mut *self.loses_a_probe.lock()) {
+            return Ok(());
+        }
         let mut files = self.files.lock();
         if how == Put::New && !self.ignores_conditions && files.contains_key(location) {
             bail!(AlreadyExists, "exists");
@@ -256,6 +260,15 @@ fn a_store_that_ignores_conditional_writes_is_not_written() {
     assert!(error.to_string().contains("conditional writes"), "{error}");
     assert_eq!(bucket.names(".json"), ["v1.metadata.json"]);
     assert!(bucket.names("probe").is_empty() && bucket.names(".avro").is_empty());
+}
+
+#[test]
+fn a_probe_that_is_swept_away_does_not_make_a_sound_store_read_only() {
+    let (bucket, table) = Bucket::table();
+    *bucket.loses_a_probe.lock() = true;
+    let table = table.reopen();
+    table.append("a", &[1]);
+    assert_eq!((table.rows(), *bucket.loses_a_probe.lock()), ("1a".to_owned(), false));
 }
 
 #[test]
