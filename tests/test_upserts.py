@@ -106,6 +106,20 @@ def test_d3_a_file_that_repeats_keys_leaves_one_row_each(table):
     table.holds((1, "c"), (2, "d"), (3, "other"))
 
 
+def test_a_small_drop_beside_many_dead_rows_writes_only_its_own_deletes(table):
+    table.create("id bigint, v string", "--key", "id")
+    table.drop(pa.table({"id": range(20_010), "v": ["old"] * 20_010}))
+    table.drop(pa.table({"id": range(4, 20_010)}), "delete")
+    table.remount().drop("id,v\n1,new\n")
+    table.drop("id\n2\n", "delete")
+    deletes = pyiceberg_table(table.stored).inspect.delete_files()
+    assert sorted(deletes["record_count"].to_pylist()) == [2, 20_006]
+    table.remount().holds((0, "old"), (1, "new"), (3, "old"))
+    table.run("compact")
+    table.holds((0, "old"), (1, "new"), (3, "old"))
+    assert len(pyiceberg_table(table.stored).inspect.delete_files()) == 0
+
+
 def test_d4_the_last_of_tied_rows_wins_before_and_after_compaction(table):
     table.create("id bigint, ts bigint, v string", *ORDERED)
     assert table.drop("id,ts,v\n1,5,a\n1,5,b\n1,5,c\n1,4,late\n2,5,a\n")["stale"] == 1

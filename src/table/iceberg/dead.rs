@@ -19,7 +19,7 @@ use crate::stored::{Mapping, Rows, StoredFile};
 use crate::table::DeadRows;
 
 pub(super) const POSITION_FIELD: i32 = 2_147_483_545;
-/// Ends the names of tarnfs's position delete files, which never repeat a position.
+/// Ends the names of tarnfs's position delete files.
 pub(super) const OWN_SUFFIX: &str = "-dead.parquet";
 
 /// The positions in one delete file, by the path of their data file.
@@ -50,24 +50,29 @@ impl Dead {
             }) as _
         })
     }
+}
 
-    fn positions(&self, delete: &FileEntry) -> Result<RoaringTreemap> {
-        let (env, location) = (&self.env, &delete.location);
-        if let Some((offset, length)) = delete.blob() {
-            let read = || env.store.get_range(location, offset..offset + length);
-            return puffin::decode_vector(&paths::cached(
-                env,
-                location,
-                &offset.to_string(),
-                read,
-            )?);
-        }
-        let by_path =
-            env.memory.memo(&memo_key(location), || read_positions(env, delete).map(weighed))?;
-        let data = Recorded::new(&self.data.path);
-        let named = by_path.iter().filter(|(path, _)| data.is(Recorded::new(path)));
-        Ok(named.fold(RoaringTreemap::new(), |all, (_, positions)| all | positions))
+/// The rows of one data file that a position delete file or a deletion vector names.
+pub(super) fn positions(
+    env: &Arc<Env>,
+    data: &FileEntry,
+    delete: &FileEntry,
+) -> Result<RoaringTreemap> {
+    let location = &delete.location;
+    if let Some((offset, length)) = delete.blob() {
+        let read = || env.store.get_range(location, offset..offset + length);
+        return puffin::decode_vector(&paths::cached(env, location, &offset.to_string(), read)?);
     }
+    let by_path =
+        env.memory.memo(&memo_key(location), || read_positions(env, delete).map(weighed))?;
+    let data = Recorded::new(&data.path);
+    let named = by_path.iter().filter(|(path, _)| data.is(Recorded::new(path)));
+    Ok(named.fold(RoaringTreemap::new(), |all, (_, positions)| all | positions))
+}
+
+/// Whether tarnfs wrote a position delete file. A data file's own never share a position.
+pub(super) fn is_own(delete: &FileEntry) -> bool {
+    delete.path.ends_with(OWN_SUFFIX) && delete.data_file().is_some()
 }
 
 impl DeadRows for Dead {
@@ -77,9 +82,12 @@ impl DeadRows for Dead {
     }
 
     fn count(&self) -> Option<u64> {
-        let [only] = &self.deletes[..] else { return None };
-        let exact = only.blob().is_some() || only.path.ends_with(OWN_SUFFIX);
-        (exact && only.data_file().is_some()).then_some(only.rows)
+        match &self.deletes[..] {
+            [only] if only.blob().is_some() => only.data_file().map(|_| only.rows),
+            all => all
+                .iter()
+                .try_fold(0, |sum, delete| delete.rows.checked_add(sum).filter(|_| is_own(delete))),
+        }
     }
 
     fn read(&self) -> Result<RoaringTreemap> {
@@ -87,7 +95,8 @@ impl DeadRows for Dead {
             .partition(|delete| delete.content == DataContentType::EqualityDeletes);
         let mut dead =
             equality::matches(&self.env, &self.columns, &self.mapping, &self.data, by_value)?;
-        let read = |delete: &FileEntry| self.positions(delete).context(&delete.location);
+        let read =
+            |delete: &FileEntry| positions(&self.env, &self.data, delete).context(&delete.location);
         for positions in self.env.parallel_io(by_position, read)? {
             dead |= positions;
         }

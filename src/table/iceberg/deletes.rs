@@ -1,8 +1,10 @@
 //! Writing deletes: a position delete file for each data file, or in version 3 a deletion vector.
 //!
-//! Each holds all of its data file's dead rows and replaces the one before, so reading a slice
-//! costs one delete file however many commits have touched it.
+//! Each takes in and replaces its data file's earlier ones, so a slice has few however many commits
+//! have touched it. Only large position delete files are left as they are, or every small drop
+//! would cost as much as all the rows that have died before it.
 
+use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::sync::Arc;
 
@@ -17,13 +19,17 @@ use roaring::RoaringTreemap;
 
 use super::dead::{self, OWN_SUFFIX, POSITION_FIELD};
 use super::manifest::PATH_FIELD;
-use super::{Change, IcebergTable, LiveFile, NewFile, puffin};
-use crate::error::{Result, err};
+use super::{Change, FileEntry, IcebergTable, LiveFile, NewFile, puffin};
+use crate::error::{Context, Result, err};
 use crate::store::Location;
 use crate::stored;
 
 /// The column of paths is one value repeated, and one batch of it serves a whole file.
 const BATCH_ROWS: usize = 4096;
+/// Fewer positions than this are written again in a millisecond or two.
+const SETTLED_ROWS: u64 = 16 << 10;
+/// A file that stays holds this many times the positions of all the smaller ones together.
+const SETTLED_RATIO: u64 = 4;
 
 /// A data file that loses rows.
 pub enum Doomed<'a> {
@@ -32,12 +38,13 @@ pub enum Doomed<'a> {
     New(&'a NewFile),
 }
 
-/// All the dead rows of one data file.
+/// The dead rows that one new delete file or vector gives a data file.
 struct Deletion {
     path: String,
     spec_id: i32,
     partition: Struct,
     positions: RoaringTreemap,
+    replaced: Vec<Arc<FileEntry>>,
 }
 
 impl Deletion {
@@ -65,14 +72,9 @@ impl IcebergTable {
         change: &mut Change,
     ) -> Result<()> {
         let dead: Vec<_> = dead.into_iter().filter(|(_, rows)| !rows.is_empty()).collect();
-        for (file, _) in &dead {
-            if let Doomed::Live(file) = file {
-                let replaced = file.deletes.iter().filter(|delete| delete.data_file().is_some());
-                change.removed.extend(replaced.cloned());
-            }
-        }
         let deletions = self.env.parallel(dead, |(file, rows)| self.deletion(file, rows))?;
-        if self.metadata().format_version() >= FormatVersion::V3 {
+        change.removed.extend(deletions.iter().flat_map(|deletion| deletion.replaced.clone()));
+        if self.writes_vectors() {
             return self.add_vectors(&deletions, change);
         }
         for (file, pending) in
@@ -84,21 +86,39 @@ impl IcebergTable {
         Ok(())
     }
 
+    fn writes_vectors(&self) -> bool {
+        self.metadata().format_version() >= FormatVersion::V3
+    }
+
     fn deletion(&self, file: Doomed, newly_dead: RoaringTreemap) -> Result<Deletion> {
         Ok(match file {
-            Doomed::Live(file) => Deletion {
-                path: file.entry.path.clone(),
-                spec_id: file.entry.spec_id,
-                partition: file.entry.partition.clone(),
-                positions: newly_dead | &*file.slice.dead_rows(&self.env)?,
-            },
+            Doomed::Live(file) => self.further_deletion(&file, newly_dead)?,
             Doomed::New(new) => Deletion {
                 path: self.path_of(new)?,
                 spec_id: new.spec_id,
                 partition: new.file.partition().clone(),
                 positions: newly_dead,
+                replaced: Vec::new(),
             },
         })
+    }
+
+    fn further_deletion(&self, file: &LiveFile, newly_dead: RoaringTreemap) -> Result<Deletion> {
+        let mut positions = newly_dead | &*file.slice.dead_rows(&self.env)?;
+        let mut replaced: Vec<_> =
+            file.deletes.iter().filter(|delete| delete.data_file().is_some()).cloned().collect();
+        replaced.sort_by_key(|delete| Reverse(delete.rows));
+        while let Some(largest) = replaced.first()
+            && !self.writes_vectors()
+            && is_settled(largest, positions.len())
+        {
+            positions -=
+                dead::positions(&self.env, &file.entry, largest).context(&largest.location)?;
+            replaced.remove(0);
+        }
+        let FileEntry { path, spec_id, partition, .. } = &*file.entry;
+        let (path, spec_id, partition) = (path.clone(), *spec_id, partition.clone());
+        Ok(Deletion { path, spec_id, partition, positions, replaced })
     }
 
     fn add_vectors(&self, deletions: &[Deletion], change: &mut Change) -> Result<()> {
@@ -138,6 +158,14 @@ impl IcebergTable {
         dead::remember(&self.env, &location, HashMap::from([(deletion.path, deletion.positions)]));
         Ok((file, (location, bytes)))
     }
+}
+
+/// Whether a delete file stays, when it and those smaller than it are to hold `total` positions.
+fn is_settled(delete: &FileEntry, total: u64) -> bool {
+    let rest = total.saturating_sub(delete.rows);
+    dead::is_own(delete)
+        && delete.rows >= SETTLED_ROWS
+        && (1..=delete.rows / SETTLED_RATIO).contains(&rest)
 }
 
 fn encode_positions(deletion: &Deletion) -> Result<Bytes> {

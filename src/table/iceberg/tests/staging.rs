@@ -21,6 +21,38 @@ fn a_data_file_keeps_one_delete_file_and_earlier_snapshots_keep_their_rows() {
 }
 
 #[test]
+fn a_small_delete_leaves_a_large_position_file_alone() {
+    for version in VERSIONS {
+        let table = Fixture::new(version);
+        table.append("a", &Vec::from_iter(0..200_000));
+        let mut dead = 0;
+        for (more, sizes) in [
+            (100_000, &[100_000][..]),
+            (1, &[1, 100_000]),
+            (19_999, &[20_000, 100_000]),
+            (2, &[2, 20_000, 100_000]),
+            (4_998, &[5_000, 20_000, 100_000]),
+            (1, &[125_001]),
+        ] {
+            // Stepping by a number prime to the file's length scatters them, with no repeat.
+            let scattered = |range: std::ops::Range<u64>| range.map(|at| at * 7919 % 200_000);
+            table.delete(0, &Vec::from_iter(scattered(dead..dead + more)));
+            dead += more;
+            let files = table.reopen().table().files(None).unwrap();
+            let mut found: Vec<_> = files.deletes.iter().map(|delete| delete.rows).collect();
+            found.sort();
+            assert_eq!(
+                found,
+                if version == FormatVersion::V2 { sizes.to_vec() } else { vec![dead] }
+            );
+            let rows = files.data[0].slice.dead.as_ref().unwrap();
+            assert_eq!(rows.count(), Some(dead));
+            assert_eq!(rows.read().unwrap(), scattered(0..dead).collect());
+        }
+    }
+}
+
+#[test]
 fn a_commit_can_delete_rows_of_a_file_that_it_adds() {
     for version in VERSIONS {
         let table = Fixture::new(version);
