@@ -55,9 +55,11 @@ impl Tree {
     pub fn lookup(&self, parent: &Node, name: &str) -> Result<Option<Node>> {
         parent.noting(match (&parent.body, &parent.table) {
             (Body::Place(path), _) if path.is_empty() && name == CONTROL => Ok(Some(control())),
-            (Body::Place(path), _) => match self.find(path)? {
-                Found::Table(open) => self.table(&open).lookup(&parent.body, name),
-                Found::Namespace => {
+            (Body::Place(path), _) => match self.warehouse.find(path)? {
+                Some(Found::Table(open)) => self.table(&open).lookup(&parent.body, name),
+                // The kernel remembers a directory for a while after its table has gone.
+                None if !path.is_empty() => Ok(None),
+                None | Some(Found::Namespace) => {
                     let path = [path, &[name.to_owned()][..]].concat();
                     Ok(self.warehouse.find(&path)?.map(|_| self.place(path)))
                 }
