@@ -83,7 +83,14 @@ class TestHiveConnector:
 
     def test_types_that_hive_lacks_read_as_declared(self, tarnfs, warehouse, engine):
         expected = cases.types_hive_lacks(tarnfs, warehouse / "t")
-        name = declare(tarnfs, engine, tarnfs.mount(warehouse) / "t", "types")
+        table = tarnfs.mount(warehouse, "--refresh", "0s") / "t"
+        name = declare(tarnfs, engine, table, "types")
+        if engine.engine == "presto":
+            # The manual gives this limit of Presto's Parquet reader.
+            with pytest.raises(QueryError, match="Unknown converted type TIME_MICROS"):
+                engine.read(name, expected.schema)
+            tarnfs("alter", warehouse / "t", "drop-column", "t")
+            name, expected = declare(tarnfs, engine, table, "timeless"), expected.drop_columns("t")
         assert engine.read(name, expected.schema) == rows(expected)
 
     def test_hostile_names_stay_names(self, tarnfs, warehouse, engine, tmp_path):
