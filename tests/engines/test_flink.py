@@ -20,6 +20,9 @@ def flink(tmp_path_factory):
 
     def run(*arguments):
         options = ["-Dorg.slf4j.simpleLogger.defaultLogLevel=warn", f"-Djava.io.tmpdir={classes}"]
+        # Kryo reflects on these, and Flink's own start scripts open them too.
+        for package in ("lang", "util", "nio", "util.concurrent", "util.concurrent.atomic"):
+            options.append(f"--add-opens=java.base/java.{package}=ALL-UNNAMED")
         subprocess.run(java([classes, jars], *options, *arguments), check=True)
 
     return run
