@@ -86,11 +86,15 @@ class TestHiveConnector:
         table = tarnfs.mount(warehouse, "--refresh", "0s") / "t"
         name = declare(tarnfs, engine, table, "types")
         if engine.engine == "presto":
-            # The manual gives this limit of Presto's Parquet reader.
+            # The manual gives these limits of Presto's Parquet reader.
             with pytest.raises(QueryError, match="Unknown converted type TIME_MICROS"):
                 engine.read(name, expected.schema)
             tarnfs("alter", warehouse / "t", "drop-column", "t")
-            name, expected = declare(tarnfs, engine, table, "timeless"), expected.drop_columns("t")
+            name = declare(tarnfs, engine, table, "timeless")
+            for column in ("u", "f"):
+                with pytest.raises(QueryError, match="FIXED_LEN_BYTE_ARRAY"):
+                    engine.query(f"SELECT {column} FROM {name}")
+            expected = expected.drop_columns(["t", "u", "f"])
         assert engine.read(name, expected.schema) == rows(expected)
 
     def test_hostile_names_stay_names(self, tarnfs, warehouse, engine, tmp_path):
