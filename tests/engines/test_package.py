@@ -63,5 +63,8 @@ def from_crate(directory):
 def test_cargo_install_gives_a_binary_whose_demo_runs(tarnfs, tmp_path, source):
     # The shared target directory spares building the dependencies three more times.
     places = ["--root", tmp_path / "root", "--target-dir", os.environ["CARGO_TARGET_DIR"]]
+    if source is not from_checkout:
+        # Or cargo would take the checkout's binary for this one, and compile nothing.
+        run("cargo", "clean", "--release", "--package", "tarnfs", cwd=CHECKOUT)
     run("cargo", "install", "--locked", *places, *source(tmp_path), cwd=tmp_path)
     assert_demo_runs(tarnfs, tmp_path / "root/bin/tarnfs")
