@@ -115,6 +115,9 @@ fn a_header_takes_exactly_the_padding_asked_for_and_parses_back() {
             assert_eq!(bytes.len(), encode(0).len() + padding);
             assert_eq!(Header::parse(&bytes), Ok(Some((header, bytes.len()))));
             assert_eq!(Header::parse(&bytes[..bytes.len() - 1]), Ok(None));
+            for cut in 0..bytes.len().min(64) {
+                assert_eq!(Header::parse(&bytes[..cut]), Ok(None), "cut at {cut}");
+            }
         }
     }
 }
