@@ -11,7 +11,7 @@ use tarnfs_base::error::{Context, ErrorKind, Result, bail, contain_panic};
 use tarnfs_base::store::Location;
 use tarnfs_iceberg::{FileEntry, IcebergTable, TableHead};
 use tarnfs_table::parquet_file::StoredFile;
-use tarnfs_table::{Selection, Slice, Table, scan};
+use tarnfs_table::{Selection, Slice, WriteBase, scan};
 
 /// A later look is short, and a mount expires at most once a minute.
 const MAX_LOOKS: u32 = 5;
@@ -32,10 +32,11 @@ type FileId = (Location, Option<u64>);
 /// Told that one more of so many files has been checked.
 type Progress<'a> = &'a (dyn Fn(usize) + Sync);
 
-/// Decodes every live row. For Iceberg it also decodes every snapshot's files, and checks the key.
+/// Decodes every live row, and checks the key of a table that tarnfs may write. For Iceberg it also
+/// decodes every snapshot's files.
 pub fn verify(
     env: &Arc<Env>,
-    table: &dyn Table,
+    table: &dyn WriteBase,
     iceberg: Option<&Arc<IcebergTable>>,
     progress: Progress,
 ) -> Result<Verified> {
@@ -57,7 +58,7 @@ pub fn verify(
     for result in env.parallel(slices.iter().collect(), read)? {
         verified.rows += verified.note(result)?.unwrap_or(0);
     }
-    if let Some(table) = iceberg.filter(|_| verified.problems.is_empty()) {
+    if verified.problems.is_empty() && (iceberg.is_some() || table.refusal().is_none()) {
         verified.note(check_keys(table))?;
     }
     Ok(verified)
@@ -155,9 +156,9 @@ fn decode(env: &Arc<Env>, slice: &Slice, schema: &SchemaRef) -> Result<u64> {
     scan::live_rows(env, slice, schema)?.map(|batch| Ok(batch?.num_rows() as u64)).sum()
 }
 
-fn check_keys(table: &Arc<IcebergTable>) -> Result<()> {
+fn check_keys(table: &dyn WriteBase) -> Result<()> {
     let tarnfs_write::Duplicates { count, examples } =
-        tarnfs_write::duplicate_keys(&**table).context("the key")?;
+        tarnfs_write::duplicate_keys(table).context("the key")?;
     if count > 0 {
         bail!(
             Corrupt,

@@ -1,7 +1,7 @@
 //! `tarnfs alter`: change a table's columns, partitioning or properties.
 
 use tarnfs_base::error::Result;
-use tarnfs_iceberg::TableHead;
+use tarnfs_table::Writable;
 use tarnfs_write::partitions::{Filter, drop_partitions};
 
 use super::TableArgs;
@@ -74,7 +74,8 @@ impl NameAndType {
 
 pub fn run(args: AlterArgs) -> Result<()> {
     let AlterArgs { target, action, dry_run, report } = args;
-    let head = target.open()?.1.head_for_maintenance()?;
+    let table = target.open()?.1;
+    let head = table.head_for_maintenance()?;
     let alteration = match action {
         AlterCommand::AddColumn(typed) => {
             let (name, of) = typed.parts();
@@ -94,17 +95,18 @@ pub fn run(args: AlterArgs) -> Result<()> {
         AlterCommand::Set { properties } => Alteration::Set(properties.into_iter().collect()),
         AlterCommand::Unset { keys } => Alteration::Unset(keys),
         AlterCommand::DropPartition { partitions } => {
-            return drop_rows(&head, &partitions, dry_run, &report);
+            return drop_rows(&*head, &partitions, dry_run, &report);
         }
     };
-    alter(&head, &alteration, dry_run)?;
-    let location = head.table().root().clone();
+    alter(&*head, &alteration, dry_run)?;
+    table.update_catalog()?;
+    let location = head.last_seen().description().location.clone();
     let text = format!("{} {location}", if dry_run { "would alter" } else { "altered" });
     report.print(&Planned { dry_run, facts: serde_json::json!({ "location": location }) }, &text)
 }
 
 fn drop_rows(
-    head: &TableHead,
+    head: &dyn Writable,
     partitions: &[Filter],
     dry_run: bool,
     report: &ReportArgs,

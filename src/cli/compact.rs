@@ -6,8 +6,8 @@ use bytesize::ByteSize;
 use serde_json::json;
 
 use tarnfs_base::error::Result;
-use tarnfs_table::Writable;
-use tarnfs_write::compaction::{self, Compacted, CompactionPace, CompactionTask, Effort};
+use tarnfs_table::{Compacted, CompactionPace, Writable};
+use tarnfs_write::compaction::{self, CompactionTask, Effort};
 use tarnfs_write::partitions::Filter;
 
 use super::TableArgs;
@@ -22,6 +22,9 @@ pub struct CompactArgs {
     /// Make this the table's sort order, and rewrite each partition whole in it
     #[arg(long, value_name = "FIELDS")]
     sort_by: Option<String>,
+    /// Hudi only: write the plan to merge logs, for Spark or Flink to run
+    #[arg(long, conflicts_with_all = ["sort_by", "dry_run"])]
+    schedule: bool,
     /// List the work, but do none of it
     #[arg(long)]
     dry_run: bool,
@@ -33,10 +36,10 @@ pub struct CompactArgs {
 
 pub fn run(args: CompactArgs) -> Result<()> {
     let head = args.target.open()?.1.head_for_maintenance()?;
-    args.partition.iter().try_for_each(|filter| filter.check(&*head.table()))?;
+    args.partition.iter().try_for_each(|filter| filter.check(&*head.last_seen()))?;
     let effort = match &args.sort_by {
         Some(fields) => {
-            Effort::Cluster { reordered: sort_by(&head, &split_list(fields), args.dry_run)? }
+            Effort::Cluster { reordered: sort_by(&*head, &split_list(fields), args.dry_run)? }
         }
         None => Effort::Thorough,
     };
@@ -44,6 +47,17 @@ pub fn run(args: CompactArgs) -> Result<()> {
     let tasks = head.on_latest(|table| compaction::tasks(&**table, effort, &args.partition))?;
     if args.dry_run {
         return list(&tasks, &args.report);
+    }
+    if args.schedule {
+        let planned = compaction::schedule(head, &tasks)?;
+        let describe = |(id, groups): &(String, usize)| {
+            format!("scheduled compaction {id} of {}", count(*groups, "file group"))
+        };
+        let text = planned.as_ref().map_or("nothing to compact".to_owned(), describe);
+        let (instant, groups) = planned.unzip();
+        return args
+            .report
+            .print(&json!({ "instant": instant, "file_groups": groups.unwrap_or(0) }), &text);
     }
     let facts = compact(head, tasks, &args.partition)?;
     let mut text = match facts.commits {

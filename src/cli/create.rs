@@ -1,18 +1,17 @@
-//! `tarnfs create`: create an Iceberg table.
+//! `tarnfs create`: create a table.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use iceberg::spec::{FormatVersion, PrimitiveType, Schema, Type};
+use iceberg::spec::{PrimitiveType, Schema, Type};
 use serde_json::json;
 use tempfile::NamedTempFile;
 
 use tarnfs_base::env::Env;
 use tarnfs_base::error::{Context, Result, bail};
-use tarnfs_iceberg::{IcebergTable, TableHead};
 use tarnfs_input::Input;
-use tarnfs_table::{Contents, Selection, Table, WRITE_MODE, WriteMode};
+use tarnfs_table::{Contents, Selection, Table, TableFormat, WRITE_MODE, Writable, WriteMode};
 
 use super::report::{self, ReportArgs, count};
 use super::{EnvArgs, TableArgs, put};
@@ -37,9 +36,12 @@ pub struct CreateArgs {
     /// How long snapshots are kept [default: 31d]
     #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
     retain: Option<Duration>,
-    /// Iceberg's format version [default: 2, or 3 where a column's type needs it]
-    #[arg(long, value_parser = ["2", "3"])]
-    format_version: Option<String>,
+    /// The table format
+    #[arg(long, default_value = "iceberg")]
+    format: TableFormat,
+    /// Iceberg's 2 or 3 [default: the least that the columns need], or Hudi's 5, 6, 8 or 9 [default: 6]
+    #[arg(long, value_name = "N")]
+    format_version: Option<u32>,
     /// How a commit stores the rows that it replaces [default: merge-on-read]
     #[arg(long, value_name = "MODE")]
     write_mode: Option<WriteMode>,
@@ -78,17 +80,18 @@ pub fn run(args: CreateArgs) -> Result<()> {
         None => None,
     };
     let definition = definition(&args, &env, source.as_ref().map(|(_, table)| &**table))?;
-    let creation = definition.check(path.last().map_or("", String::as_str))?;
-    let head = TableHead::new(IcebergTable::open(env, catalog.create(&path, creation)?)?);
-    let location = head.table().root().clone();
+    let head = definition.create(env, &*catalog, &path)?;
+    let location = head.last_seen().description().location.clone();
     let is_partitioned = copied.as_ref().is_some_and(|(_, contents)| !contents.levels.is_empty());
-    let copied = copied.map(|(env, contents)| copy(env, contents, &head, args.key.is_some()));
+    let copied = copied.map(|(env, contents)| copy(env, contents, &*head, args.key.is_some()));
     let copied =
         copied.transpose().context(format_args!("{location} was created, but not filled"))?;
 
-    let columns = head.table().metadata().current_schema().as_struct().fields().len();
+    catalog.register(&path, &*head.last_seen(), false)?;
+
+    let schema = head.last_seen().definition()?.schema;
+    let columns = schema.as_struct().fields().len();
     let mut text = format!("created {location} with {}", count(columns, "column"));
-    let schema = head.table().metadata().current_schema().clone();
     let chosen = args.shape.like.as_ref().map_or(&[][..], |_| schema.as_struct().fields());
     text.extend(chosen.iter().map(|column| {
         let note = if tarnfs_input::is_guessed(column) { " (guessed)" } else { "" };
@@ -138,7 +141,7 @@ fn definition(args: &CreateArgs, env: &Arc<Env>, source: Option<&dyn Table>) -> 
     let mut definition = match (&args.shape.columns, &args.shape.like, source) {
         (Some(columns), ..) => Definition::new(parse_columns(columns)?),
         (_, Some(file), _) => Definition::new(infer(env, file, args)?),
-        (.., Some(source)) => Definition::like(source.description()),
+        (.., Some(source)) => Definition::like(source.description(), args.format)?,
         _ => bail!(Invalid, "give --columns, --like or --from"),
     };
     if let Some(key) = &args.key {
@@ -151,20 +154,21 @@ fn definition(args: &CreateArgs, env: &Arc<Env>, source: Option<&dyn Table>) -> 
     if let Some(fields) = &args.partition_by {
         definition.partition_by = split_list(fields);
     }
-    let version = |text: &str| if text == "3" { FormatVersion::V3 } else { FormatVersion::V2 };
     let write_mode = args.write_mode.map(|mode| (WRITE_MODE.to_owned(), mode.name().to_owned()));
     let inherited = std::mem::take(&mut definition.properties);
     Ok(Definition {
         sort_by: split_list(args.sort_by.as_deref().unwrap_or_default()),
         retain: args.retain,
-        format_version: args.format_version.as_deref().map(version),
+        format: args.format,
+        format_version: args.format_version,
         properties: inherited.into_iter().chain(args.set.clone()).chain(write_mode).collect(),
         ..definition
     })
 }
 
 fn infer(env: &Arc<Env>, path: &Path, args: &CreateArgs) -> Result<Schema> {
-    let version = args.format_version.clone().map(|version| ("format-version".to_owned(), version));
+    let version = args.format_version.filter(|_| args.format == TableFormat::Iceberg);
+    let version = version.map(|version| ("format-version".to_owned(), version.to_string()));
     let properties = args.set.iter().cloned().chain(version).collect();
     let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
     let spool = put::spool(env, path).context(path.display())?;
@@ -219,16 +223,16 @@ impl Copied {
 fn copy(
     env: &Arc<Env>,
     contents: Arc<Contents>,
-    head: &TableHead,
+    head: &dyn Writable,
     may_fold: bool,
 ) -> Result<Copied> {
     let bar = report::progress("copying", "{human_pos} rows");
     let source =
         CopySource { env: env.clone(), contents, progress: Arc::new(move |rows| bar.inc(rows)) };
-    let counts = source.upsert(head)?;
+    let counts = source.commit(head, false)?;
     let repeats = counts.updated + counts.stale;
     if repeats == 0 || may_fold {
         return Ok(Copied { rows: counts.inserted, folded: repeats, repeated: 0 });
     }
-    Ok(Copied { rows: source.replace_as_is(head)?.inserted, folded: 0, repeated: repeats })
+    Ok(Copied { rows: source.commit(head, true)?.inserted, folded: 0, repeated: repeats })
 }

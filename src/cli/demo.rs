@@ -28,7 +28,7 @@ const SET_UP: [&str; 2] = [
     "tarnfs mount wh mnt",
 ];
 
-const TOUR: [(&str, &[&str]); 5] = [
+const TOUR: [(&str, &[&str]); 6] = [
     ("A table is a directory.", &["ls mnt/sales/orders"]),
     (
         "Each file dropped in its inbox is one commit.",
@@ -52,6 +52,15 @@ const TOUR: [(&str, &[&str]); 5] = [
     (
         "A bad file fails cp and changes nothing.",
         &["cp bad.csv mnt/sales/orders/inbox/ || cat mnt/sales/orders/rejected/*.error"],
+    ),
+    (
+        "That table is Iceberg. Hudi and Delta tables take drops in the same way.",
+        &[
+            "tarnfs create wh/sales/hudi --format hudi --like orders.csv --key id --ordering ts",
+            "tarnfs create wh/sales/delta --format delta --like orders.csv --key id --ordering ts",
+            "cp orders.csv changes.jsonl mnt/sales/hudi/inbox/ && cat mnt/sales/hudi/current.csv",
+            "cp orders.csv changes.jsonl mnt/sales/delta/inbox/ && cat mnt/sales/delta/current.csv",
+        ],
     ),
 ];
 

@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use tarnfs_base::error::Result;
 use tarnfs_base::store::Location;
-use tarnfs_iceberg::upkeep::{self, Expired, RetentionOverrides};
+use tarnfs_table::{Expired, RetentionOverrides};
 
 use super::report::{Planned, ReportArgs, count};
 use super::{TableArgs, spinner};
@@ -50,9 +50,8 @@ pub fn run(args: ExpireArgs) -> Result<()> {
     };
     let overrides =
         RetentionOverrides { older_than, retain_last: args.retain_last.map(NonZeroUsize::get) };
-    let expired = upkeep::expire(&head, overrides, dry_run, &proceed)?;
-    let orphans =
-        args.orphans.then(|| upkeep::remove_orphans(&head, older_than, dry_run, &proceed));
+    let expired = head.expire(overrides, dry_run, &proceed)?;
+    let orphans = args.orphans.then(|| head.remove_orphans(older_than, dry_run, &proceed));
     let facts = ExpireReport { expired, orphans: orphans.transpose()?.unwrap_or_default() };
     drop(bar);
     let text = describe(&facts, &args).join("\n");

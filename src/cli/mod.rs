@@ -1,5 +1,6 @@
 //! The command line: a file for each command.
 
+mod adopt;
 mod alter;
 mod cat;
 mod compact;
@@ -45,8 +46,10 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Create an Iceberg table
+    /// Create an Iceberg, Hudi or Delta table
     Create(create::CreateArgs),
+    /// Let tarnfs write a Hudi or Delta table that another engine made
+    Adopt(adopt::AdoptArgs),
     /// Commit files to a table, as its inbox would
     Put(put::PutArgs),
     /// Show a warehouse's tables in a directory
@@ -92,6 +95,7 @@ pub fn main() -> ExitCode {
         Command::Cat(args) => cat::run(args),
         Command::History(args) => history::run(args),
         Command::Create(args) => create::run(args),
+        Command::Adopt(args) => adopt::run(args),
         Command::Alter(args) => alter::run(args),
         Command::Tag(args) => tag::run(args),
         Command::Rollback(args) => rollback::run(args),

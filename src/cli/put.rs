@@ -66,10 +66,9 @@ pub fn run(args: PutArgs) -> Result<()> {
     }
     let outcome = table.submit(request)?;
     drop(progress);
-    let committed = head.table();
-    let snapshot = outcome.snapshot.and_then(|id| {
-        tarnfs_table::Table::find(&*committed, &id).map(|found| found.name()).or(Some(id))
-    });
+    let committed = head.last_seen();
+    let snapshot =
+        outcome.snapshot.and_then(|id| committed.find(&id).map(|found| found.name()).or(Some(id)));
     let Counts { inserted, updated, deleted, stale, unmatched } = outcome.counts;
     if args.json {
         return print_json(

@@ -3,8 +3,7 @@
 use serde_json::json;
 
 use tarnfs_base::error::Result;
-use tarnfs_iceberg::upkeep;
-use tarnfs_table::{Snapshot, Table};
+use tarnfs_table::Snapshot;
 
 use super::TableArgs;
 use super::report::{Planned, ReportArgs};
@@ -24,9 +23,9 @@ pub struct RollbackArgs {
 
 pub fn run(args: RollbackArgs) -> Result<()> {
     let head = args.target.open()?.1.head_for_maintenance()?;
-    let restored = upkeep::rollback(&head, &args.snapshot, args.dry_run)?.name();
+    let restored = head.rollback(&args.snapshot, args.dry_run)?.name();
     let facts =
-        json!({ "restored": restored, "snapshot": head.table().current().map(Snapshot::name) });
+        json!({ "restored": restored, "snapshot": head.last_seen().current().map(Snapshot::name) });
     let text =
         format!("{} to {restored}", if args.dry_run { "would roll back" } else { "rolled back" });
     args.report.print(&Planned { dry_run: args.dry_run, facts }, &text)

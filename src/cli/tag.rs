@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use tarnfs_base::error::Result;
-use tarnfs_iceberg::upkeep;
+use tarnfs_table::TableFormat;
 
 use super::TableArgs;
 use super::report::{Planned, ReportArgs};
@@ -33,12 +33,16 @@ pub fn run(args: TagArgs) -> Result<()> {
     let TagArgs { name, dry_run, .. } = &args;
     let head = args.target.open()?.1.head_for_maintenance()?;
     let (id, text) = if args.delete {
-        let id = upkeep::untag(&head, name, *dry_run)?;
+        let id = head.untag(name, *dry_run)?;
         let verb = if *dry_run { "would delete" } else { "deleted" };
-        (id.to_string(), format!("{verb} the tag {name} of snapshot {id}"))
+        (id.clone(), format!("{verb} the tag {name} of snapshot {id}"))
     } else {
-        let snapshot = upkeep::tag(&head, name, args.snapshot.as_deref(), args.force)?;
-        (snapshot.id.clone(), format!("tagged {} as {name}", snapshot.name()))
+        let snapshot = head.tag(name, args.snapshot.as_deref().unwrap_or("main"), args.force)?;
+        let mut text = format!("tagged {} as {name}", snapshot.name());
+        if head.last_seen().description().format == TableFormat::Delta {
+            text += "\nwarning: Delta has no tags, so another engine's VACUUM will not know of this one";
+        }
+        (snapshot.id, text)
     };
     let facts = json!({ "tag": name, "id": id, "deleted": args.delete });
     args.report.print(&Planned { dry_run: *dry_run, facts }, &text)

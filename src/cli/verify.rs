@@ -26,7 +26,9 @@ pub fn run(mut args: VerifyArgs) -> Result<()> {
         Some(CatalogEntry::Iceberg(pointer)) => Some(IcebergTable::open(env.clone(), pointer)?),
         _ => None,
     };
-    let table = iceberg.clone().map_or_else(|| open.table(), |table| Ok(table as _))?;
+    let table = iceberg
+        .clone()
+        .map_or_else(|| open.any_head().map(|head| head.last_seen()), |table| Ok(table as _))?;
     let bar = report::progress("verifying", "{wide_bar} {pos}/{len}");
     let progress = |total: usize| {
         bar.set_length(total as u64);

@@ -1,18 +1,19 @@
 //! Changes to a table's columns, partitioning and properties. None rewrites a row.
 
+use std::cell::Cell;
 use std::collections::HashMap;
 use std::sync::Arc;
 
 use iceberg::TableUpdate;
 use iceberg::spec::{
-    FormatVersion, NestedField, NestedFieldRef, PrimitiveType, StructType, TableMetadata,
-    TableMetadataBuilder, Type,
+    FormatVersion, NestedField, NestedFieldRef, PrimitiveType, StructType, TableMetadataBuilder,
+    Type,
 };
 
 use tarnfs_base::error::{Context, Result, bail, err};
-use tarnfs_iceberg::TableHead;
+use tarnfs_table::{ORDERING, TableDefinition, Writable};
 
-use super::properties::{self, ORDERING};
+use super::properties;
 use super::types::{parse_column, unquote};
 use super::{columns, layout};
 
@@ -30,105 +31,101 @@ pub enum Alteration {
 }
 
 /// Commits an alteration; or with `dry_run`, only checks it.
-pub fn alter(head: &TableHead, alteration: &Alteration, dry_run: bool) -> Result<()> {
-    head.commit(|table| {
-        let updates = plan(table.metadata(), alteration)?;
-        // Iceberg has rules of its own, such as that no column takes a partition field's name.
-        table.version().apply(table.env(), updates.clone(), table.version().location.clone())?;
-        Ok((if dry_run { Vec::new() } else { updates }, ()))
-    })
+pub fn alter(head: &dyn Writable, alteration: &Alteration, dry_run: bool) -> Result<()> {
+    head.alter(&|table| plan(table, alteration), dry_run)
 }
 
 /// Makes an order the table's own, so that later drops and compactions keep to it. Gives
 /// whether that is a change.
-pub fn sort_by(head: &TableHead, terms: &[String], dry_run: bool) -> Result<bool> {
-    head.commit(|table| {
-        let sort_order = layout::sort_order(table.metadata().current_schema(), terms)?;
-        let differs = sort_order.fields != table.metadata().default_sort_order().fields;
-        if dry_run || !differs {
-            return Ok((Vec::new(), differs));
-        }
+pub fn sort_by(head: &dyn Writable, terms: &[String], dry_run: bool) -> Result<bool> {
+    let differs = Cell::new(false);
+    let plan = |table: &TableDefinition| {
+        let sort_order = layout::sort_order(&table.schema, terms)?;
+        differs.set(sort_order.fields != table.sort_order.fields);
         let chosen = TableUpdate::SetDefaultSortOrder { sort_order_id: LAST_ADDED.into() };
-        Ok((vec![TableUpdate::AddSortOrder { sort_order }, chosen], true))
-    })
+        Ok(if differs.get() {
+            vec![TableUpdate::AddSortOrder { sort_order }, chosen]
+        } else {
+            Vec::new()
+        })
+    };
+    head.alter(&plan, dry_run).map(|()| differs.get())
 }
 
-pub(super) fn plan(metadata: &TableMetadata, alteration: &Alteration) -> Result<Vec<TableUpdate>> {
+pub(super) fn plan(table: &TableDefinition, alteration: &Alteration) -> Result<Vec<TableUpdate>> {
     Ok(match alteration {
-        Alteration::AddColumn { name, of } => add_column(metadata, name, of)?,
-        Alteration::RenameColumn { name, to } => rename_column(metadata, name, &unquote(to))?,
-        Alteration::DropColumn { name } => drop_column(metadata, name)?,
-        Alteration::WidenColumn { name, to } => widen_column(metadata, name, to)?,
-        Alteration::PartitionBy(terms) => partition_by(metadata, terms)?,
-        Alteration::Set(values) => set(metadata, values.clone())?,
-        Alteration::Unset(keys) => unset(metadata, keys)?,
+        Alteration::AddColumn { name, of } => add_column(table, name, of)?,
+        Alteration::RenameColumn { name, to } => rename_column(table, name, &unquote(to))?,
+        Alteration::DropColumn { name } => drop_column(table, name)?,
+        Alteration::WidenColumn { name, to } => widen_column(table, name, to)?,
+        Alteration::PartitionBy(terms) => partition_by(table, terms)?,
+        Alteration::Set(values) => set(table, values.clone())?,
+        Alteration::Unset(keys) => unset(table, keys)?,
     })
 }
 
-fn partition_by(metadata: &TableMetadata, terms: &[String]) -> Result<Vec<TableUpdate>> {
-    let mut specs: Vec<_> = metadata.partition_specs_iter().collect();
-    specs.sort_by_key(|spec| spec.spec_id());
-    let earlier: Vec<_> = specs.iter().flat_map(|spec| spec.fields()).collect();
-    let spec = layout::partition_spec(metadata.current_schema(), terms, &earlier)?;
+fn partition_by(table: &TableDefinition, terms: &[String]) -> Result<Vec<TableUpdate>> {
+    let earlier: Vec<_> = table.partition_specs.iter().flat_map(|spec| spec.fields()).collect();
+    let spec = layout::partition_spec(&table.schema, terms, &earlier)?;
     Ok(vec![TableUpdate::AddSpec { spec }, TableUpdate::SetDefaultSpec { spec_id: LAST_ADDED }])
 }
 
-fn add_column(metadata: &TableMetadata, path: &str, of: &str) -> Result<Vec<TableUpdate>> {
-    let schema = metadata.current_schema();
+fn add_column(table: &TableDefinition, path: &str, of: &str) -> Result<Vec<TableUpdate>> {
+    let schema = &table.schema;
     let within = path.rsplit_once('.').and_then(|(parent, name)| {
         let parent = columns::find(schema, parent).ok()?;
         Some((parent, name))
     });
     let name = unquote(within.map_or(path, |(_, name)| name));
-    let added = Arc::new(parse_column(&name, of, metadata.last_column_id())?);
+    let added = Arc::new(parse_column(&name, of, table.last_column_id)?);
     if added.required {
         bail!(Invalid, "a new column cannot be `not null`: the stored rows have no value for it");
     }
     let extended = |fields: &[NestedFieldRef]| [fields, std::slice::from_ref(&added)].concat();
     let Some((parent, _)) = within else {
-        return new_schema(metadata, extended(schema.as_struct().fields()));
+        return new_schema(table, extended(schema.as_struct().fields()));
     };
     let Type::Struct(inner) = &*parent.field_type else {
         bail!(Invalid, "{:?} is not a struct, so no column can be added inside it", parent.name);
     };
     let field_type = Box::new(Type::Struct(StructType::new(extended(inner.fields()))));
-    replace(metadata, parent.id, Some(NestedField { field_type, ..NestedField::clone(parent) }))
+    replace(table, parent.id, Some(NestedField { field_type, ..NestedField::clone(parent) }))
 }
 
-fn rename_column(metadata: &TableMetadata, name: &str, to: &str) -> Result<Vec<TableUpdate>> {
-    let column = columns::find(metadata.current_schema(), name)?;
+fn rename_column(table: &TableDefinition, name: &str, to: &str) -> Result<Vec<TableUpdate>> {
+    let column = columns::find(&table.schema, name)?;
     let renamed = NestedField { name: to.to_owned(), ..NestedField::clone(column) };
-    let mut updates = replace(metadata, column.id, Some(renamed))?;
-    if ordering_id(metadata) == Some(column.id) {
+    let mut updates = replace(table, column.id, Some(renamed))?;
+    if ordering_id(table) == Some(column.id) {
         let ordering = HashMap::from([(ORDERING.to_owned(), to.to_owned())]);
         updates.push(TableUpdate::SetProperties { updates: ordering });
     }
     Ok(updates)
 }
 
-fn drop_column(metadata: &TableMetadata, name: &str) -> Result<Vec<TableUpdate>> {
-    let schema = metadata.current_schema();
+fn drop_column(table: &TableDefinition, name: &str) -> Result<Vec<TableUpdate>> {
+    let schema = &table.schema;
     let column = columns::find(schema, name)?;
     let ids = columns::ids_within(column);
-    let mut partition_fields = metadata.partition_specs_iter().flat_map(|spec| spec.fields());
-    let sort_fields = &metadata.default_sort_order().fields;
-    let reason = if schema.identifier_field_ids().any(|id| ids.contains(&id)) {
+    let mut partition_fields = table.partition_specs.iter().flat_map(|spec| spec.fields());
+    let sort_fields = &table.sort_order.fields;
+    let reason = if table.key.iter().any(|id| ids.contains(id)) {
         "it is part of the key, which cannot change"
-    } else if ordering_id(metadata).is_some_and(|id| ids.contains(&id)) {
+    } else if ordering_id(table).is_some_and(|id| ids.contains(&id)) {
         "it is the ordering column"
     } else if partition_fields.any(|field| ids.contains(&field.source_id)) {
         "the table is or was partitioned by it"
     } else if sort_fields.iter().any(|field| ids.contains(&field.source_id)) {
         "the table is sorted by it; choose another order with `compact --sort-by` first"
     } else {
-        return replace(metadata, column.id, None);
+        return replace(table, column.id, None);
     };
     bail!(Invalid, "cannot drop {name:?}: {reason}")
 }
 
-fn widen_column(metadata: &TableMetadata, name: &str, to: &str) -> Result<Vec<TableUpdate>> {
+fn widen_column(table: &TableDefinition, name: &str, to: &str) -> Result<Vec<TableUpdate>> {
     use PrimitiveType::{Decimal, Double, Float, Int, Long};
-    let column = columns::find(metadata.current_schema(), name)?;
+    let column = columns::find(&table.schema, name)?;
     let wanted = parse_column(name, to, 0).context(format_args!("column {name:?}"))?;
     let (from, to) = (&column.field_type, &wanted.field_type);
     let widens = match (from.as_primitive_type(), to.as_primitive_type()) {
@@ -150,55 +147,55 @@ fn widen_column(metadata: &TableMetadata, name: &str, to: &str) -> Result<Vec<Ta
         bail!(Invalid, "cannot make {name:?} `not null`: stored rows may hold nulls");
     }
     let widened = NestedField { field_type: wanted.field_type, ..NestedField::clone(column) };
-    replace_then(metadata, column.id, Some(widened), |field| {
+    replace_then(table, column.id, Some(widened), |field| {
         // The user has now stated a type in this column, so it is no longer a guess.
         let is_affected = columns::ids_within(&field).contains(&column.id);
         if is_affected { tarnfs_input::confirmed(field) } else { field }
     })
 }
 
-fn set(metadata: &TableMetadata, mut values: HashMap<String, String>) -> Result<Vec<TableUpdate>> {
+fn set(table: &TableDefinition, mut values: HashMap<String, String>) -> Result<Vec<TableUpdate>> {
     let upgrade = values.remove("format-version").map(|version| match version.as_str() {
         "2" => Ok(TableUpdate::UpgradeFormatVersion { format_version: FormatVersion::V2 }),
         "3" => Ok(TableUpdate::UpgradeFormatVersion { format_version: FormatVersion::V3 }),
         _ => Err(err!(Invalid, "format-version is {version:?}, not 2 or 3")),
     });
-    let updates = properties::checked(metadata.current_schema(), values)?;
+    let updates = properties::checked(&table.schema, !table.key.is_empty(), values)?;
     upgrade.into_iter().chain([Ok(TableUpdate::SetProperties { updates })]).collect()
 }
 
-fn unset(metadata: &TableMetadata, keys: &[String]) -> Result<Vec<TableUpdate>> {
+fn unset(table: &TableDefinition, keys: &[String]) -> Result<Vec<TableUpdate>> {
     for key in keys {
         properties::check_key(key)?;
-        if !metadata.properties().contains_key(key) {
+        if !table.properties.contains_key(key) {
             bail!(Invalid, "{key} is not set");
         }
     }
     Ok(vec![TableUpdate::RemoveProperties { removals: keys.to_vec() }])
 }
 
-fn ordering_id(metadata: &TableMetadata) -> Option<i32> {
-    let name = metadata.properties().get(ORDERING)?;
-    columns::find(metadata.current_schema(), name).ok().map(|column| column.id)
+fn ordering_id(table: &TableDefinition) -> Option<i32> {
+    let name = table.properties.get(ORDERING)?;
+    columns::find(&table.schema, name).ok().map(|column| column.id)
 }
 
 /// Replaces or removes one field, at any depth.
 fn replace(
-    metadata: &TableMetadata,
+    table: &TableDefinition,
     id: i32,
     with: Option<NestedField>,
 ) -> Result<Vec<TableUpdate>> {
-    replace_then(metadata, id, with, |field| field)
+    replace_then(table, id, with, |field| field)
 }
 
 /// As `replace`, and then passes every field through `adjust`.
 fn replace_then(
-    metadata: &TableMetadata,
+    table: &TableDefinition,
     id: i32,
     with: Option<NestedField>,
     adjust: impl Fn(NestedField) -> NestedField,
 ) -> Result<Vec<TableUpdate>> {
-    let schema = metadata.current_schema();
+    let schema = &table.schema;
     let in_map_key = schema.field_id_to_fields().values().any(|field| match &*field.field_type {
         Type::Map(map) => columns::ids_within(&map.key_field).contains(&id),
         _ => false,
@@ -208,20 +205,20 @@ fn replace_then(
     }
     let change = |field: NestedField| if field.id == id { with.clone() } else { Some(field) };
     new_schema(
-        metadata,
+        table,
         columns::edit(schema.as_struct().fields(), &|field| change(field).map(&adjust))?,
     )
 }
 
-fn new_schema(metadata: &TableMetadata, fields: Vec<NestedFieldRef>) -> Result<Vec<TableUpdate>> {
-    let key = metadata.current_schema().identifier_field_ids().collect();
+fn new_schema(table: &TableDefinition, fields: Vec<NestedFieldRef>) -> Result<Vec<TableUpdate>> {
+    let key = table.schema.identifier_field_ids().collect();
     let schema = columns::assemble(fields, key)?;
-    if schema.calc_min_compatible_format() > metadata.format_version() {
+    if schema.calc_min_compatible_format() > table.format_version {
         bail!(Invalid, "that type needs Iceberg v3; run `alter TABLE set format-version=3` first");
     }
-    let spec = metadata.default_partition_spec().as_ref().clone().into_unbound();
+    let spec = table.partition_spec.as_ref().clone().into_unbound();
     layout::check_a_column_stays(&schema, &spec)?;
-    let moved = properties::follow_columns(metadata, &schema);
+    let moved = properties::follow_columns(table, &schema);
     let current = TableUpdate::SetCurrentSchema { schema_id: LAST_ADDED };
     Ok([TableUpdate::AddSchema { schema }, current].into_iter().chain(moved).collect())
 }

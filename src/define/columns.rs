@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use iceberg::spec::{ListType, MapType, NestedField, NestedFieldRef, Schema, StructType, Type};
 
-use tarnfs_base::error::{Result, bail, err};
+use tarnfs_base::error::{Context, Result, bail, err};
 
 use super::types::unquote;
 
@@ -30,6 +30,22 @@ pub fn find_plain<'a>(schema: &'a Schema, name: &str) -> Result<&'a NestedFieldR
         bail!(Invalid, "{name:?} is nested; use a top-level column of a plain type");
     }
     Ok(field)
+}
+
+/// The field ids of the columns that are to be a key.
+pub fn key_ids(schema: &Schema, names: &[String]) -> Result<Vec<i32>> {
+    let mut key = Vec::new();
+    for name in names {
+        let column = find_plain(schema, name).context("the key")?;
+        if column.field_type.is_floating_type() {
+            bail!(Invalid, "the key cannot hold {name:?}: a float or double has no exact identity");
+        }
+        if key.contains(&column.id) {
+            bail!(Invalid, "the key names {name:?} twice");
+        }
+        key.push(column.id);
+    }
+    Ok(key)
 }
 
 /// Refuses names that a drop could not tell apart, since it matches them in any letter case.

@@ -2,16 +2,16 @@
 
 use std::sync::Arc;
 
-use iceberg::TableUpdate;
+use arrow::array::{ArrayRef, AsArray, RecordBatch, StringArray};
+use arrow::compute::cast;
+use arrow::datatypes::DataType;
+use iceberg::spec::{NestedFieldRef, PrimitiveType, Schema};
+use uuid::Uuid;
 
 use tarnfs_base::env::Env;
 use tarnfs_base::error::Result;
-use tarnfs_iceberg::{SnapshotUpdate, TableHead};
 use tarnfs_table::parquet_file::{self, Mapping};
-use tarnfs_table::{Contents, Counts, scan};
-
-use super::columns;
-use super::properties::ORDERING;
+use tarnfs_table::{Contents, Counts, Writable, scan};
 
 pub struct CopySource {
     pub env: Arc<Env>,
@@ -21,44 +21,47 @@ pub struct CopySource {
 }
 
 impl CopySource {
-    /// Upserts every row in one commit, so that rows of one key become one.
-    pub fn upsert(&self, head: &TableHead) -> Result<Counts> {
-        let schema = head.table().metadata().current_schema().clone();
-        let progress = self.progress.clone();
+    /// Upserts every row in one commit, so that rows of one key become one. With `as_they_are` they
+    /// replace the table's rows instead, repeated keys included.
+    pub fn commit(&self, head: &dyn Writable, as_they_are: bool) -> Result<Counts> {
+        let schema = head.last_seen().rules()?.schema.clone();
+        let (progress, source) = (self.progress.clone(), self.contents.schema.clone());
         let batches =
             scan::all_rows(&self.env, self.contents.slices.clone(), &self.contents.schema);
         let batches = batches.map(move |batch| {
             let batch = batch?;
             progress(batch.num_rows() as u64);
+            let batch = as_text_where_needed(batch, &source, &schema)?;
             // A new table numbers its fields afresh, so only their names carry over.
             parquet_file::conform(&batch, &schema, &Mapping::Name(None), &[])
         });
-        Ok(tarnfs_write::commit_rows(head, Box::new(batches))?.counts)
+        Ok(tarnfs_write::commit_rows(head, Box::new(batches), as_they_are)?.counts)
     }
+}
 
-    /// Replaces the table's rows with all of the source's, repeated keys included. Only a table
-    /// with no key takes those, so the key is set aside meanwhile.
-    pub fn replace_as_is(&self, head: &TableHead) -> Result<Counts> {
-        let keyed = head.table();
-        let schema = keyed.metadata().current_schema();
-        let keyless = columns::assemble(schema.as_struct().fields().to_vec(), Vec::new())?;
-        head.commit(|table| {
-            let removed = table.files(None)?.data.iter().map(|file| file.entry.clone()).collect();
-            let change = SnapshotUpdate {
-                removed,
-                schema: Some(keyless.clone()),
-                ..SnapshotUpdate::default()
-            };
-            let unordered = TableUpdate::RemoveProperties { removals: vec![ORDERING.to_owned()] };
-            Ok(([table.stage(change)?, vec![unordered]].concat(), ()))
-        })?;
-        let counts = self.upsert(head)?;
-        let restore = vec![
-            TableUpdate::SetCurrentSchema { schema_id: schema.schema_id() },
-            TableUpdate::SetProperties {
-                updates: keyed.version().settings().into_iter().collect(),
-            },
-        ];
-        head.commit(|_| Ok((restore.clone(), counts)))
-    }
+/// Spells out the UUIDs and times of day that the new table holds as text.
+fn as_text_where_needed(
+    batch: RecordBatch,
+    source: &Schema,
+    target: &Schema,
+) -> Result<RecordBatch> {
+    let pairs = source.as_struct().fields().iter().zip(target.as_struct().fields());
+    let column = |((from, to), values): ((&NestedFieldRef, &NestedFieldRef), &ArrayRef)| {
+        let spell = |bytes: Option<&[u8]>| Some(Uuid::from_slice(bytes?).ok()?.to_string());
+        let values = match from
+            .field_type
+            .as_primitive_type()
+            .filter(|_| from.field_type != to.field_type)
+        {
+            Some(PrimitiveType::Uuid) => {
+                Arc::new(values.as_fixed_size_binary().iter().map(spell).collect::<StringArray>())
+            }
+            Some(PrimitiveType::Time) => cast(values, &DataType::Utf8)?,
+            _ => values.clone(),
+        };
+        Ok((from.name.clone(), values))
+    };
+    Ok(RecordBatch::try_from_iter(
+        pairs.zip(batch.columns()).map(column).collect::<Result<Vec<_>>>()?,
+    )?)
 }

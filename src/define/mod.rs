@@ -1,5 +1,6 @@
 //! A table's definition as users spell it: creating one, and changing one safely.
 
+mod adopt;
 mod alter;
 mod columns;
 mod copy;
@@ -10,6 +11,7 @@ mod properties;
 mod tests;
 mod types;
 
+pub use adopt::checked_adoption;
 pub use alter::{Alteration, alter, sort_by};
 pub use copy::CopySource;
 pub use create::Definition;

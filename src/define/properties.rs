@@ -3,19 +3,17 @@
 use std::collections::HashMap;
 
 use iceberg::TableUpdate;
-use iceberg::spec::{PrimitiveType, Schema, TableMetadata, TableProperties};
+use iceberg::spec::{PrimitiveType, Schema, TableProperties};
 
 use tarnfs_base::error::{Context, Result, bail, err};
 use tarnfs_base::properties::Properties;
 use tarnfs_catalog::WRITERS_TAKE_TURNS;
 use tarnfs_iceberg::check_metrics_properties;
 use tarnfs_table::policy::{ENABLED, MaintenancePolicy};
-use tarnfs_table::{Description, WRITE_MODE, WriteMode, compression};
+use tarnfs_table::{Description, ORDERING, TableDefinition, WRITE_MODE, WriteMode, compression};
 use tarnfs_view::render::{CsvStyle, LINE_END};
 
 use super::columns;
-
-pub const ORDERING: &str = "tarnfs.ordering";
 
 /// Every property of ours that users set.
 const OURS: &[&str] = &[
@@ -27,6 +25,7 @@ const OURS: &[&str] = &[
     "tarnfs.epoch-unit",
     "tarnfs.grace",
     "tarnfs.inbox.dialect",
+    tarnfs_hudi::KEY_SCOPE,
     LINE_END,
     ENABLED,
     "tarnfs.max-snapshots",
@@ -58,6 +57,7 @@ pub fn check_key(key: &str) -> Result<()> {
 /// Checks new values, and spells the ordering column as the schema does.
 pub fn checked(
     schema: &Schema,
+    has_key: bool,
     mut values: HashMap<String, String>,
 ) -> Result<HashMap<String, String>> {
     values.keys().try_for_each(|key| check_key(key))?;
@@ -75,7 +75,7 @@ pub fn checked(
     read.duration("tarnfs.grace")?;
     read.time_zone()?;
     if let Some(name) = values.get_mut(ORDERING) {
-        *name = ordering(schema, name).context("the ordering column")?;
+        *name = ordering(schema, has_key, name).context("the ordering column")?;
     }
     Ok(values)
 }
@@ -85,16 +85,16 @@ pub fn checked(
 pub fn inherited(source: &Description) -> HashMap<String, String> {
     let carries = |(key, value): &(String, String)| {
         (key.starts_with("tarnfs.") || key.starts_with("write.metadata.metrics."))
-            && ![ORDERING, WRITERS_TAKE_TURNS].contains(&key.as_str())
-            && checked(&source.schema, [(key.clone(), value.clone())].into()).is_ok()
+            && ![ORDERING, WRITERS_TAKE_TURNS, tarnfs_hudi::KEY_SCOPE].contains(&key.as_str())
+            && checked(&source.schema, false, [(key.clone(), value.clone())].into()).is_ok()
     };
     source.properties.clone().into_iter().filter(carries).collect()
 }
 
 /// The updates that keep `write.*` properties with their columns under a new schema. Such a
 /// property's key ends in `.column.NAME`, except for one whose value is a list of names.
-pub fn follow_columns(metadata: &TableMetadata, schema: &Schema) -> Vec<TableUpdate> {
-    let before = metadata.current_schema();
+pub fn follow_columns(table: &TableDefinition, schema: &Schema) -> Vec<TableUpdate> {
+    let before = &table.schema;
     let new_name = |name: &str| match before.field_id_by_name(name) {
         Some(id) if before.name_by_field_id(id) != schema.name_by_field_id(id) => {
             schema.name_by_field_id(id).map(str::to_owned)
@@ -102,7 +102,7 @@ pub fn follow_columns(metadata: &TableMetadata, schema: &Schema) -> Vec<TableUpd
         _ => Some(name.to_owned()),
     };
     let (mut removals, mut updates) = (Vec::new(), HashMap::new());
-    for (key, value) in metadata.properties().iter().filter(|(key, _)| key.starts_with("write.")) {
+    for (key, value) in table.properties.iter().filter(|(key, _)| key.starts_with("write.")) {
         let after = if let Some((setting, name)) = key.split_once(".column.") {
             new_name(name).map(|name| (format!("{setting}.column.{name}"), value.clone()))
         } else if key == "write.orc.bloom.filter.columns" {
@@ -121,9 +121,9 @@ pub fn follow_columns(metadata: &TableMetadata, schema: &Schema) -> Vec<TableUpd
     removal.into_iter().chain(update).collect()
 }
 
-fn ordering(schema: &Schema, name: &str) -> Result<String> {
+fn ordering(schema: &Schema, has_key: bool, name: &str) -> Result<String> {
     let column = columns::find_plain(schema, name)?;
-    if schema.identifier_field_ids().len() == 0 {
+    if !has_key {
         bail!(Invalid, "it decides between rows of one key, and the table has no key");
     }
     if column.field_type.as_primitive_type() == Some(&PrimitiveType::Boolean) {

@@ -1,6 +1,8 @@
 use std::collections::HashMap;
 
-use iceberg::spec::{FormatVersion, TableMetadata, TableMetadataBuilder};
+use iceberg::spec::{TableMetadata, TableMetadataBuilder};
+
+use tarnfs_table::TableDefinition;
 
 use super::alter::plan;
 use super::*;
@@ -24,7 +26,7 @@ fn table() -> TableMetadata {
 }
 
 fn altered(metadata: TableMetadata, alteration: &Alteration) -> TableMetadata {
-    let updates = plan(&metadata, alteration).unwrap().into_iter();
+    let updates = plan(&TableDefinition::of_iceberg(&metadata), alteration).unwrap().into_iter();
     let builder =
         updates.fold(metadata.into_builder(None), |builder, update| update.apply(builder).unwrap());
     builder.build().unwrap().metadata
@@ -131,10 +133,7 @@ fn a_definition_that_cannot_work_is_refused() {
         (partition("week(ts)"), "use a column, year(c)"),
         (partition("day(ts),month(ts)"), "redundant"),
         (Definition { sort_by: split_list("tags desc"), ..definition() }, "nested"),
-        (
-            Definition { format_version: Some(FormatVersion::V2), ..nanoseconds },
-            "--format-version 3",
-        ),
+        (Definition { format_version: Some(2), ..nanoseconds }, "--format-version 3"),
     ] {
         let error = definition.check("t").err().unwrap().to_string();
         assert!(error.contains(message), "{error}");
@@ -203,7 +202,9 @@ fn an_unsafe_alteration_is_refused() {
         (set("tarnfs.ordering", "nope"), "there is no column"),
         (set("format-version", "1"), "not 2 or 3"),
     ] {
-        let error = plan(&table(), &alteration).unwrap_err().to_string();
+        let error = plan(&tarnfs_table::TableDefinition::of_iceberg(&table()), &alteration)
+            .unwrap_err()
+            .to_string();
         assert!(error.contains(message), "{error}");
     }
 }

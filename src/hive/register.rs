@@ -7,9 +7,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use tarnfs_base::error::{ErrorKind, Result, bail};
-use tarnfs_catalog::metastore::{
-    HiveColumn, MetastoreClient, StorageClasses, TableRecord, is_latin1,
-};
+use tarnfs_catalog::metastore::{HiveColumn, MetastoreClient, PARQUET, TableRecord, is_latin1};
 
 use super::shape::{HiveName, HiveTableShape, NULL_MARKER, partition_values};
 
@@ -18,12 +16,6 @@ const MARK: &str = "tarnfs.directory";
 
 /// The parameter that holds a table's own comment.
 const COMMENT: &str = "comment";
-
-const PARQUET: StorageClasses = StorageClasses {
-    input: "org.apache.hadoop.hive.ql.io.parquet.MapredParquetInputFormat",
-    output: "org.apache.hadoop.hive.ql.io.parquet.MapredParquetOutputFormat",
-    serde: "org.apache.hadoop.hive.ql.io.parquet.serde.ParquetHiveSerDe",
-};
 
 /// The value of each level of one partition.
 pub type PartitionValues = Vec<Option<String>>;

@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use arrow::datatypes::Field;
 use xxhash_rust::xxh3::xxh3_64;
 
-use tarnfs_base::error::{ErrorKind, Result, bail, contain_panic, err};
+use tarnfs_base::error::{ErrorKind, Result, bail, contain_bug, err};
 use tarnfs_catalog::metastore::{MetastoreClient, hive_type, is_latin1};
 use tarnfs_table::parquet_file::arrow_schema;
 use tarnfs_table::{Contents, Selection, Slice, Table, parse_level};
@@ -139,7 +139,7 @@ impl SyncWorker {
                 unreadable.push(path);
                 continue;
             }
-            let outcome = contain_panic(|| match self.warehouse.find(&path)? {
+            let outcome = contain_bug(|| match self.warehouse.find(&path)? {
                 Some(WarehouseEntry::Table(table)) => {
                     seen.insert(path.clone());
                     self.update(&table)

@@ -1,22 +1,23 @@
 //! Replays the commits that really happened through the model, and compares everything that any
 //! process was told with it.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use iceberg::TableUpdate;
+use iceberg::spec::TableMetadata;
+use parking_lot::Mutex;
 use uuid::Uuid;
 
 use tarnfs_base::error::{Context, Result, bail, err};
-use tarnfs_base::store::Location;
-use tarnfs_catalog::{MetadataPointer, MetadataVersion};
+use tarnfs_catalog::CatalogEntry;
 use tarnfs_iceberg::IcebergTable;
-use tarnfs_table::{Selection, Table, WriteBase, WriteMode};
+use tarnfs_table::{Selection, Snapshot, TableFormat, WriteBase, WriteMode};
 
 use super::connection::StoreConnection;
+use super::disk::{Disk, StoredVersion};
 use super::model::TableModel;
 use super::world::{Observations, RecordedDrop, World, no_faults, read};
-use crate::verify;
+use crate::{verify, warehouse};
 
 /// The only partition that is ever dropped.
 pub const DROPPED_PART: i64 = 0;
@@ -40,11 +41,16 @@ pub fn audit(world: &Arc<World>) -> Result<()> {
         let expected = history.state(snapshot)?.rows();
         ensure!(*rows == expected, "a reader of {snapshot} got {rows:?}, not {expected:?}");
     }
-    let table = world.start(no_faults()).context("the table does not open")?.head.table();
-    let last = world.disk.lock().versions.last().unwrap().0.clone();
-    ensure!(table.version().location == last, "the table went back from {last}");
+    let table = world.start(no_faults()).context("the table does not open")?.head.last_seen();
+    let last = (history.versions.len(), table.current().map(|current| current.id.clone()));
+    for (known, current) in record.looks.iter().chain([&last]) {
+        let mut later = history.versions[known - 1..].iter().flatten();
+        let is_current =
+            later.any(|table| table.current().map(|current| &current.id) == current.as_ref());
+        ensure!(is_current, "the table went back to {current:?} after version {known}");
+    }
     for snapshot in table.snapshots() {
-        let rows = read(&table, &Selection::Snapshot(snapshot.id.clone()));
+        let rows = read(&*table, &Selection::Snapshot(snapshot.id.clone()));
         let (rows, expected) =
             (rows.context("a retained snapshot")?, history.state(&snapshot.id)?.rows());
         ensure!(rows == expected, "snapshot {} holds {rows:?}, not {expected:?}", snapshot.id);
@@ -56,68 +62,106 @@ pub fn audit(world: &Arc<World>) -> Result<()> {
             snapshot.id
         );
     }
-    let problems = verify::verify(table.env(), &*table, Some(&table), &|_| ())?.problems;
+    let iceberg = match world.entry(table.env())? {
+        CatalogEntry::Iceberg(pointer) => Some(IcebergTable::open(table.env().clone(), pointer)?),
+        _ => None,
+    };
+    let problems = verify::verify(table.env(), &*table, iceberg.as_ref(), &|_| ())?.problems;
     ensure!(problems.is_empty(), "verify found {problems:?}");
     Ok(())
 }
 
+/// The snapshot whose rows a new one builds on, where its commit says. In Iceberg that is its parent.
+fn restored_by(table: &dyn WriteBase, id: &str, version: &StoredVersion) -> Option<String> {
+    let text = String::from_utf8_lossy(&version.bytes);
+    if table.description().format == TableFormat::Iceberg {
+        let metadata: TableMetadata = serde_json::from_str(&text).unwrap();
+        return Some(
+            metadata.snapshot_by_id(id.parse().unwrap())?.parent_snapshot_id()?.to_string(),
+        );
+    }
+    let mut numbers = text.split_once("restores")?.1.split(|it: char| !it.is_ascii_digit());
+    numbers.find(|number| !number.is_empty()).map(str::to_owned)
+}
+
 #[derive(Default)]
 struct ReplayedHistory {
-    versions: Vec<Arc<IcebergTable>>,
+    /// `None` while the table was being created.
+    versions: Vec<Option<Arc<dyn WriteBase>>>,
     /// The model after each version.
     by_version: Vec<TableModel>,
-    by_snapshot: HashMap<String, TableModel>,
+    by_snapshot: BTreeMap<String, TableModel>,
+    /// When each snapshot that was current ceased to be.
+    superseded_ms: HashMap<String, i64>,
     /// The snapshots that applied each drop.
     applied: HashMap<Uuid, Vec<String>>,
 }
 
 impl ReplayedHistory {
     fn replay(world: &World, record: &Observations) -> Result<Self> {
-        let env = world.env(&StoreConnection::new(world.disk.clone(), no_faults()));
+        let past = Arc::new(Mutex::new(Disk::new(world.clock.clone(), None)));
+        let env = world.env(&StoreConnection::new(past.clone(), no_faults()));
         let versions = world.disk.lock().versions.clone();
         let (mut history, mut model) = (Self::default(), TableModel::default());
-        for (location, bytes) in versions {
-            let table = IcebergTable::open(
-                env.clone(),
-                Arc::new(FixedPointer(MetadataVersion::parse(location, &bytes)?)),
-            )?;
-            if let Some(before) = history.versions.last() {
-                check_expiry(world, before, &table)?;
-                if before.metadata().current_snapshot_id() != table.metadata().current_snapshot_id()
-                {
-                    model = history.next_state(record, before.clone(), &table, model)?;
-                    history.by_snapshot.insert(table.current().unwrap().id.clone(), model.clone());
+        // A Hudi table's first decision and first commit come before the file that makes it a table.
+        let unborn = if world.format == TableFormat::Hudi { 2 } else { 0 };
+        for (number, version) in versions.iter().enumerate() {
+            past.lock().show(version);
+            let open = || Ok(warehouse::open(&env, &world.entry(&env)?)?.last_seen());
+            let table = (number >= unborn)
+                .then(|| -> Result<_> { open() })
+                .transpose()
+                .context(&version.location)?;
+            if let Some(table) = &table {
+                let before = history.versions.last().cloned().flatten();
+                for snapshot in table.snapshots() {
+                    if !history.by_snapshot.contains_key(&snapshot.id) {
+                        history.add(
+                            record,
+                            (before.as_deref(), &**table),
+                            (snapshot, version),
+                            &mut model,
+                        )?;
+                    }
                 }
+                before.map_or(Ok(()), |before| {
+                    history.check_expiry(world, &*before, &**table, version)
+                })?;
+                model.is_bucketed = table.description().partitioning.len() > 1;
             }
-            model.is_bucketed = table.description().partitioning.len() > 1;
             history.versions.push(table);
             history.by_version.push(model.clone());
         }
         Ok(history)
     }
 
-    fn next_state(
+    /// Applies a new snapshot to the model.
+    fn add(
         &mut self,
         record: &Observations,
-        before: Arc<IcebergTable>,
-        table: &IcebergTable,
-        mut model: TableModel,
-    ) -> Result<TableModel> {
-        let snapshot =
-            table.current().ok_or_else(|| err!(Corrupt, "the table lost its snapshots"))?;
-        ensure!(
-            !self.by_snapshot.contains_key(&snapshot.id),
-            "the table went back to {}",
-            snapshot.id
-        );
-        let parent = table.metadata().current_snapshot().unwrap().parent_snapshot_id();
-        if parent != before.metadata().current_snapshot_id() {
-            let target = parent.unwrap_or_default().to_string();
-            let asked = record.rollbacks.contains(&target) && snapshot.sources.is_empty();
-            ensure!(asked, "{} does not follow the snapshot before it", snapshot.id);
-            return self.state(&target).cloned();
+        (before, table): (Option<&dyn WriteBase>, &dyn WriteBase),
+        (snapshot, version): (&Snapshot, &StoredVersion),
+        model: &mut TableModel,
+    ) -> Result<()> {
+        let (id, was_current) =
+            (&snapshot.id, before.and_then(|before| before.current()).map(|current| &current.id));
+        if table.current().is_some_and(|current| current.id != *id) && before.is_some() {
+            // Before Hudi 1.0, a compaction has its place in history by when it began.
+            ensure!(snapshot.keeps_rows(), "{id} changed rows in the middle of history");
+            let earlier = self.by_snapshot.range(..id.clone()).next_back().unwrap().1.clone();
+            self.by_snapshot.insert(id.clone(), earlier);
+            return Ok(());
         }
-        if snapshot.sources.is_empty() && snapshot.operation != "replace" {
+        self.superseded_ms.extend(was_current.map(|was| (was.clone(), snapshot.time_ms)));
+        if let Some(target) =
+            &restored_by(table, id, version).filter(|target| Some(target) != was_current)
+        {
+            let asked =
+                record.rollbacks.iter().any(|id| id == target) && snapshot.sources.is_empty();
+            ensure!(asked, "{id} does not follow the snapshot before it");
+            *model = self.state(target)?.clone();
+        } else if snapshot.sources.is_empty() && snapshot.counts.is_some() && !snapshot.keeps_rows()
+        {
             model.drop_partition(DROPPED_PART);
         }
         for source in &snapshot.sources {
@@ -133,7 +177,31 @@ impl ReplayedHistory {
             model.apply(*mode, edits);
             self.applied.entry(source.id).or_default().push(snapshot.id.clone());
         }
-        Ok(model)
+        self.by_snapshot.insert(id.clone(), model.clone());
+        Ok(())
+    }
+
+    /// A snapshot may go only if no ref held it and its grace had run out.
+    fn check_expiry(
+        &self,
+        world: &World,
+        before: &dyn WriteBase,
+        after: &dyn WriteBase,
+        version: &StoredVersion,
+    ) -> Result<()> {
+        let is_gone = |id: &String| after.snapshots().iter().all(|snapshot| snapshot.id != *id);
+        for (name, id) in before.refs().into_iter().filter(|held| after.refs().contains(held)) {
+            ensure!(!is_gone(&id), "the snapshot of {name} expired");
+        }
+        let gone = before.snapshots().iter().filter(|snapshot| is_gone(&snapshot.id));
+        for superseded_ms in gone.filter_map(|snapshot| self.superseded_ms.get(&snapshot.id)) {
+            let waited_ms = version.time_ms - superseded_ms;
+            ensure!(
+                world.grace.is_zero() || waited_ms >= world.grace.as_millis() as i64,
+                "a snapshot expired {waited_ms} ms into its grace"
+            );
+        }
+        Ok(())
     }
 
     fn state(&self, snapshot: &str) -> Result<&TableModel> {
@@ -146,7 +214,12 @@ impl ReplayedHistory {
         let applied = self.applied.get(id).map_or(&[][..], Vec::as_slice);
         for pair in applied.windows(2) {
             // A retry can be recognised only while the first commit is still in the history.
-            let second = self.versions.iter().find(|table| table.find(&pair[1]).is_some()).unwrap();
+            let second = self
+                .versions
+                .iter()
+                .flatten()
+                .find(|table| table.find(&pair[1]).is_some())
+                .unwrap();
             let excused =
                 applied.len() <= dropped.attempts.len() && second.find(&pair[0]).is_none();
             ensure!(excused, "drop {id} was applied twice, in {pair:?}");
@@ -170,43 +243,5 @@ impl ReplayedHistory {
             dropped.edits
         );
         Ok(())
-    }
-}
-
-/// A snapshot may go only if no ref held it and its grace had run out.
-fn check_expiry(world: &World, before: &IcebergTable, after: &IcebergTable) -> Result<()> {
-    let is_gone = |id| after.metadata().snapshot_by_id(id).is_none();
-    for (name, reference) in before.references() {
-        ensure!(!is_gone(reference.snapshot_id), "the snapshot of {name} expired");
-    }
-    let written_ms = after.metadata().last_updated_ms();
-    for pair in before.metadata().history().windows(2).filter(|pair| is_gone(pair[0].snapshot_id)) {
-        let waited_ms = written_ms - pair[1].timestamp_ms;
-        ensure!(
-            waited_ms >= world.grace.as_millis() as i64,
-            "a snapshot expired {waited_ms} ms into its grace"
-        );
-    }
-    Ok(())
-}
-
-/// Points at one version for good.
-struct FixedPointer(MetadataVersion);
-
-impl MetadataPointer for FixedPointer {
-    fn root(&self, version: &MetadataVersion) -> Result<Location> {
-        Ok(version.location.parent().parent())
-    }
-
-    fn load(&self, _: Option<&MetadataVersion>) -> Result<MetadataVersion> {
-        Ok(self.0.clone())
-    }
-
-    fn swap(&self, _: &MetadataVersion, _: Vec<TableUpdate>) -> Result<MetadataVersion> {
-        bail!(ReadOnly, "the past does not change")
-    }
-
-    fn read_only(&self, _: &MetadataVersion) -> Option<String> {
-        None
     }
 }

@@ -138,6 +138,14 @@ impl Backend for StoreConnection {
         }))
     }
 
+    fn sync(&self, directory: &Location) -> Result<()> {
+        if self.is_dead() {
+            bail!(Io, "the store did not answer");
+        }
+        self.disk.lock().sync(directory);
+        Ok(())
+    }
+
     fn delete(&self, location: &Location) -> Result<()> {
         self.call(Op::Delete, location, |disk| {
             disk.delete(location);

@@ -13,9 +13,9 @@ use tarnfs_base::store::{DirectoryListing, Location, ObjectInfo, Put};
 pub enum Defect {
     /// Streamed files, such as data files, are never synced.
     DataNotSynced,
-    /// The metadata file that makes a commit is never synced.
+    /// The file that makes a commit is never synced.
     CommitNotSynced,
-    /// A commit does not check that its version's name is free.
+    /// A file that only one writer may create is written without checking that its name is free.
     NoConflictCheck,
 }
 
@@ -26,14 +26,23 @@ struct SimulatedFile {
     synced: bool,
 }
 
+/// The disk just after the file of a commit first appeared.
+#[derive(Clone)]
+pub struct StoredVersion {
+    pub location: Location,
+    pub bytes: Bytes,
+    pub time_ms: i64,
+    files: BTreeMap<Location, SimulatedFile>,
+}
+
 #[derive(Default)]
 pub struct Disk {
     pub clock: Clock,
     pub defect: Option<Defect>,
     /// Counts losses of power. A process dies with the one it started in.
     pub boot: u64,
-    /// Each metadata file that was the highest when it was written: the true order of commits.
-    pub versions: Vec<(Location, Bytes)>,
+    /// The true order of commits.
+    pub versions: Vec<StoredVersion>,
     /// Writes that were reported as failed and are still on their way.
     pub in_flight: Vec<(Location, Bytes, Put)>,
     files: BTreeMap<Location, SimulatedFile>,
@@ -44,6 +53,11 @@ pub struct Disk {
 impl Disk {
     pub fn new(clock: Clock, defect: Option<Defect>) -> Self {
         Self { clock, defect, ..Self::default() }
+    }
+
+    /// Goes back to what another disk held at one of its commits.
+    pub fn show(&mut self, version: &StoredVersion) {
+        self.files = version.files.clone();
     }
 
     pub fn get(&self, location: &Location) -> Result<(Bytes, ObjectInfo)> {
@@ -69,25 +83,34 @@ impl Disk {
     }
 
     pub fn put(&mut self, location: &Location, bytes: Bytes, how: Put) -> Result<()> {
-        let number = version_number(location);
-        let unchecked = number.is_some() && self.defect == Some(Defect::NoConflictCheck);
-        if how == Put::New && self.files.contains_key(location) && !unchecked {
+        if how == Put::New
+            && self.files.contains_key(location)
+            && self.defect != Some(Defect::NoConflictCheck)
+        {
             bail!(AlreadyExists, "the name is taken");
         }
-        let highest = self.versions.last().and_then(|(last, _)| version_number(last));
-        if number > highest {
-            self.versions.push((location.clone(), bytes.clone()));
-        }
-        let forgotten = number.is_some() && self.defect == Some(Defect::CommitNotSynced);
-        let synced = how != Put::Hint && !forgotten;
+        let forgotten = is_commit(location) && self.defect == Some(Defect::CommitNotSynced);
+        let (synced, time_ms) = (how != Put::Hint && !forgotten, self.clock.now_ms());
         if synced {
-            self.unsynced_deletes.retain(|(deleted, _)| deleted.parent() != location.parent());
+            self.sync(&location.parent());
         }
         self.files.insert(
             location.clone(),
-            SimulatedFile { bytes, modified_ms: self.clock.now_ms(), synced },
+            SimulatedFile { bytes: bytes.clone(), modified_ms: time_ms, synced },
         );
+        if is_commit(location) && self.versions.iter().all(|known| known.location != *location) {
+            self.versions.push(StoredVersion {
+                location: location.clone(),
+                bytes,
+                time_ms,
+                files: self.files.clone(),
+            });
+        }
         Ok(())
+    }
+
+    pub fn sync(&mut self, directory: &Location) {
+        self.unsynced_deletes.retain(|(deleted, _)| deleted.parent() != *directory);
     }
 
     pub fn delete(&mut self, location: &Location) {
@@ -119,16 +142,16 @@ impl Disk {
     }
 }
 
-/// The N of `vN.metadata.json`.
+/// The number of a file that writers race to create: Iceberg's `vN.metadata.json`, or the `N.json` of
+/// a Delta commit or a Hudi decision.
 pub fn version_number(location: &Location) -> Option<u64> {
-    location
-        .name()
-        .strip_suffix(".metadata.json")?
-        .strip_prefix('v')?
-        .split('.')
-        .next()?
-        .parse()
-        .ok()
+    let stem = location.name().strip_suffix(".json")?;
+    stem.trim_start_matches('v').trim_end_matches(".metadata").parse().ok()
+}
+
+/// Whether the table is in a new state once this file exists.
+fn is_commit(location: &Location) -> bool {
+    version_number(location).is_some() || location.name().ends_with("commit")
 }
 
 fn object(location: &Location, file: &SimulatedFile) -> ObjectInfo {

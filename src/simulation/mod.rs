@@ -2,7 +2,8 @@
 //!
 //! Each simulated process has its own memory and cache, and they share one disk. Only one runs
 //! at a time, and turns change at store calls, so a seed fixes the whole run: the order, the
-//! faults, the clock and every file's name. `TARNFS_SEEDS=0..10000` chooses the seeds.
+//! faults, the clock and every file's name. `TARNFS_SEEDS=0..10000` chooses the seeds, and each
+//! format has a test that runs them.
 
 mod audit;
 mod connection;
@@ -19,6 +20,8 @@ use std::ops::Range;
 use tarnfs_base::env::Env;
 use tarnfs_base::error::{Context, contain_panic};
 
+use tarnfs_table::TableFormat;
+
 use self::connection::StoreFault;
 use self::disk::Defect;
 
@@ -30,12 +33,28 @@ fn seeds() -> Range<u64> {
     start.parse().unwrap()..end.parse().unwrap()
 }
 
+const FORMATS: [TableFormat; 3] = [TableFormat::Iceberg, TableFormat::Hudi, TableFormat::Delta];
+
 #[test]
-fn every_seed_keeps_every_promise() {
+fn every_seed_keeps_every_promise_in_iceberg() {
+    run_every_seed(TableFormat::Iceberg);
+}
+
+#[test]
+fn every_seed_keeps_every_promise_in_hudi() {
+    run_every_seed(TableFormat::Hudi);
+}
+
+#[test]
+fn every_seed_keeps_every_promise_in_delta() {
+    run_every_seed(TableFormat::Delta);
+}
+
+fn run_every_seed(format: TableFormat) {
     let directory = tempfile::tempdir().unwrap();
     let simulate = |seed: u64| {
-        let (run, verdict) =
-            contain_panic(|| Ok(seeded::run(seed, None))).context(format_args!("seed {seed}"))?;
+        let (run, verdict) = contain_panic(|| Ok(seeded::run(format, seed, None)))
+            .context(format_args!("seed {seed}"))?;
         let calls = run.calls.lock();
         if verdict.is_err() && seeds().count() == 1 {
             calls.iter().for_each(|(who, op, location, fault)| {
@@ -68,13 +87,13 @@ fn every_seed_keeps_every_promise() {
 /// With this seed the disk is full for a shared commit, and then has room for its second drop.
 #[test]
 fn a_later_drop_does_not_overtake_one_that_met_a_full_disk() {
-    seeded::run(834, None).1.unwrap();
+    seeded::run(TableFormat::Iceberg, 834, None).1.unwrap();
 }
 
 #[test]
 fn a_seed_replays_call_for_call() {
-    for seed in 0..3 {
-        let calls = || seeded::run(seed, None).0.calls.lock().clone();
+    for (seed, format) in (0..).zip(FORMATS) {
+        let calls = || seeded::run(format, seed, None).0.calls.lock().clone();
         let (first, second) = (calls(), calls());
         assert_eq!(first.iter().zip(&second).find(|(first, second)| first != second), None);
         assert_eq!(first.len(), second.len());
@@ -83,12 +102,16 @@ fn a_seed_replays_call_for_call() {
 
 #[test]
 fn removing_a_sync_or_the_conflict_check_is_noticed() {
-    for defect in [Defect::DataNotSynced, Defect::CommitNotSynced, Defect::NoConflictCheck] {
+    let defects = [Defect::DataNotSynced, Defect::CommitNotSynced, Defect::NoConflictCheck];
+    for (format, defect) in
+        FORMATS.into_iter().flat_map(|format| defects.map(|defect| (format, defect)))
+    {
         let failure = QUICK_SEEDS
             .into_iter()
-            .find_map(|seed| Some((seed, seeded::run(seed, Some(defect)).1.err()?)));
-        let (seed, error) = failure.unwrap_or_else(|| panic!("{defect:?} went unnoticed"));
-        println!("{defect:?}, seed {seed}: {error}");
-        seeded::run(seed, None).1.unwrap();
+            .find_map(|seed| Some((seed, seeded::run(format, seed, Some(defect)).1.err()?)));
+        let (seed, error) =
+            failure.unwrap_or_else(|| panic!("{defect:?} went unnoticed in {format:?}"));
+        println!("{format:?}, {defect:?}, seed {seed}: {error}");
+        seeded::run(format, seed, None).1.unwrap();
     }
 }

@@ -146,7 +146,7 @@ impl SimulatedMount {
         if let Some(daemon) = &self.daemon {
             return Ok(daemon.clone());
         }
-        let env = process.head.table().env().clone();
+        let env = process.head.last_seen().env().clone();
         let catalog = Arc::new(PathCatalog::new(env.clone(), self.world.warehouse.clone()));
         let warehouse = Warehouse::new(env, catalog, WarehouseSettings::default());
         let table = warehouse.table(&["t".to_owned()])?.unwrap();

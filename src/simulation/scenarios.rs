@@ -4,13 +4,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use iceberg::spec::FormatVersion;
 use parking_lot::Mutex;
 
 use tarnfs_base::error::{ErrorKind, Result};
 use tarnfs_base::store::{Location, Put};
-use tarnfs_iceberg::upkeep;
-use tarnfs_table::Table;
+use tarnfs_input::DropMode;
+use tarnfs_table::TableFormat::{self, Delta, Hudi, Iceberg};
 use tarnfs_write::compaction::Effort;
 
 use super::audit::audit;
@@ -32,13 +31,23 @@ fn loaded_rows() -> Vec<ModelRow> {
     (0..6).map(|id| row(id, 1)).collect()
 }
 
-/// Runs a scenario on a v2 and a v3 table that hold [`loaded_rows`] in three files, then audits.
-fn on_loaded_tables(scenario: impl Fn(&Arc<World>)) {
-    for format_version in [FormatVersion::V2, FormatVersion::V3] {
-        let world = loaded(&Setup { format_version, ..Setup::default() });
+const TABLES: [(TableFormat, Option<u32>); 5] =
+    [(Iceberg, Some(2)), (Iceberg, Some(3)), (Hudi, Some(6)), (Hudi, Some(9)), (Delta, None)];
+
+/// Runs a scenario on tables of some formats that hold [`loaded_rows`] in three files, then audits.
+fn on_tables(formats: &[TableFormat], scenario: impl Fn(&Arc<World>)) {
+    for (format, format_version) in
+        TABLES.into_iter().filter(|(format, _)| formats.contains(format))
+    {
+        println!("{format:?} {format_version:?}");
+        let world = loaded(&Setup { format, format_version, ..Setup::default() });
         scenario(&world);
         audit(&world).unwrap();
     }
+}
+
+fn on_every_table(scenario: impl Fn(&Arc<World>)) {
+    on_tables(&[Iceberg, Hudi, Delta], scenario);
 }
 
 fn loaded(setup: &Setup) -> Arc<World> {
@@ -94,7 +103,7 @@ fn plant(world: &World, path: &str) -> Location {
 
 #[test]
 fn writers_that_insert_the_same_keys_at_once_leave_each_key_once() {
-    on_loaded_tables(|world| {
+    on_every_table(|world| {
         let second = paused_at(world, COMMITTING, |third| third.put(&upserts([7, 8], 1)).unwrap());
         let first = paused_at(world, COMMITTING, move |_| second.put(&upserts([6, 7], 2)).unwrap());
         first.put(&upserts([7, 8, 9], 1)).unwrap();
@@ -104,15 +113,16 @@ fn writers_that_insert_the_same_keys_at_once_leave_each_key_once() {
 
 #[test]
 fn a_commit_whose_reply_is_lost_lands_once_and_keeps_its_files() {
-    on_loaded_tables(|world| {
+    on_every_table(|world| {
         for (fault, ts) in
             [(StoreFault::LostReply, 2), (StoreFault::Repeated, 3), (StoreFault::Late, 4)]
         {
+            let commits = || world.healthy().head.last_seen().snapshots().len();
             let (process, before) =
-                (world.start(once_at(COMMITTING, move || fault)).unwrap(), world.versions());
+                (world.start(once_at(COMMITTING, move || fault)).unwrap(), commits());
             process.put(&upserts([0], ts)).unwrap();
             world.disk.lock().land_one_in_flight();
-            assert_eq!((world.versions(), world.healthy().rows()[0]), (before + 1, row(0, ts)));
+            assert_eq!((commits(), world.healthy().rows()[0]), (before + 1, row(0, ts)));
         }
     });
 }
@@ -120,7 +130,7 @@ fn a_commit_whose_reply_is_lost_lands_once_and_keeps_its_files() {
 #[test]
 fn rows_deleted_and_updated_during_a_compaction_do_not_return() {
     for step in [WRITING_DATA, COMMITTING] {
-        on_loaded_tables(|world| {
+        on_tables(&[Iceberg, Delta], |world| {
             let edits = [Edit::Delete { id: 0, ts: 2 }, Edit::Upsert(row(3, 2))];
             let compactor = paused_at(world, step, move |writer| writer.put(&edits).unwrap());
             assert_eq!(compactor.compact(Effort::Thorough).unwrap().files_removed, 3);
@@ -131,7 +141,7 @@ fn rows_deleted_and_updated_during_a_compaction_do_not_return() {
 
 #[test]
 fn a_compaction_finishes_although_one_of_its_files_lost_every_row() {
-    on_loaded_tables(|world| {
+    on_tables(&[Iceberg, Delta], |world| {
         let compactor =
             paused_at(world, WRITING_DATA, |writer| writer.put(&upserts([0, 1], 2)).unwrap());
         assert_eq!(compactor.compact(Effort::Thorough).unwrap().commits, 1);
@@ -140,7 +150,7 @@ fn a_compaction_finishes_although_one_of_its_files_lost_every_row() {
 
 #[test]
 fn of_two_compactions_of_the_same_files_one_gives_up_and_leaves_nothing() {
-    on_loaded_tables(|world| {
+    on_tables(&[Iceberg, Delta], |world| {
         let slower =
             paused_at(world, COMMITTING, |faster| _ = faster.compact(Effort::Thorough).unwrap());
         let done = slower.compact(Effort::Thorough).unwrap();
@@ -152,7 +162,7 @@ fn of_two_compactions_of_the_same_files_one_gives_up_and_leaves_nothing() {
 #[test]
 fn a_writer_paused_past_compaction_and_expiry_plans_again() {
     for step in [WRITING_DATA, COMMITTING] {
-        on_loaded_tables(|world| {
+        on_tables(&[Iceberg], |world| {
             let writer = paused_at(world, step, |other| {
                 (2..8).for_each(|ts| other.put(&upserts([1], ts)).unwrap());
                 other.compact(Effort::Thorough).unwrap();
@@ -169,7 +179,7 @@ fn a_writer_paused_past_compaction_and_expiry_plans_again() {
 
 #[test]
 fn orphan_cleanup_stops_when_a_listing_fails_or_a_snapshot_vanishes() {
-    on_loaded_tables(|world| {
+    on_tables(&[Iceberg], |world| {
         let orphan = plant(world, "t/data/orphan.parquet");
         let listing: Step = |op, location| op == Op::List && location.name() == "t";
         let failing = Arc::new(Mutex::new(false));
@@ -196,7 +206,7 @@ fn orphan_cleanup_stops_when_a_listing_fails_or_a_snapshot_vanishes() {
 
 #[test]
 fn work_that_an_orphan_sweep_overtook_is_not_committed() {
-    on_loaded_tables(|world| {
+    on_tables(&[Iceberg, Delta], |world| {
         let sweep = |other: &SimulatedProcess| assert!(!other.remove_orphans().unwrap().is_empty());
         assert_eq!(
             paused_at(world, COMMITTING, sweep).compact(Effort::Thorough).unwrap().abandoned,
@@ -244,9 +254,9 @@ fn a_full_disk_at_any_write_is_a_clear_error_and_the_table_works_again() {
 fn a_rollback_during_a_compaction_leaves_the_rolled_back_state_whole() {
     // The first undoes a delete in one of the inputs; the second takes most inputs away.
     for (target, rows) in [(2, 6), (0, 2)] {
-        on_loaded_tables(|world| {
+        on_tables(&[Iceberg], |world| {
             let admin = world.healthy();
-            let target = admin.head.table().snapshots()[target].id.clone();
+            let target = admin.head.last_seen().snapshots()[target].id.clone();
             admin.put(&[Edit::Delete { id: 0, ts: 2 }]).unwrap();
             let compactor =
                 paused_at(world, WRITING_DATA, move |admin| admin.roll_back(&target).unwrap());
@@ -258,7 +268,7 @@ fn a_rollback_during_a_compaction_leaves_the_rolled_back_state_whole() {
 
 #[test]
 fn after_a_rollback_the_undone_commits_have_no_say() {
-    on_loaded_tables(|world| {
+    on_every_table(|world| {
         let process = world.healthy();
         let target = process.current();
         process.put(&[Edit::Delete { id: 0, ts: 9 }, Edit::Upsert(row(1, 9))]).unwrap();
@@ -277,37 +287,59 @@ fn a_loss_of_power_at_any_step_leaves_the_table_whole() {
         process.compact(Effort::Thorough)?;
         process.expire(1)
     };
-    for step in 0.. {
-        let (world, changes) =
-            (loaded(&Setup { seed: step as u64, ..Setup::default() }), AtomicUsize::new(0));
-        let is_due = move |op| {
-            matches!(op, Op::Write | Op::Delete) && changes.fetch_add(1, Ordering::Relaxed) == step
-        };
-        let process = world
-            .start(Arc::new(
-                move |op, _| if is_due(op) { StoreFault::PowerLoss } else { StoreFault::None },
-            ))
-            .unwrap();
-        let outcome = life(&process);
-        audit(&world).unwrap();
-        if !process.connection.is_dead() {
-            assert!(outcome.is_ok() && step > 20);
-            break;
+    for (format, format_version) in TABLES {
+        for step in 0.. {
+            let world =
+                loaded(&Setup { seed: step as u64, format, format_version, ..Setup::default() });
+            world.healthy().allow_archival().unwrap();
+            let changes = AtomicUsize::new(0);
+            let is_due = move |op| {
+                matches!(op, Op::Write | Op::Delete)
+                    && changes.fetch_add(1, Ordering::Relaxed) == step
+            };
+            let process = world
+                .start(Arc::new(
+                    move |op, _| if is_due(op) { StoreFault::PowerLoss } else { StoreFault::None },
+                ))
+                .unwrap();
+            let outcome = life(&process);
+            audit(&world).unwrap_or_else(|error| panic!("{format:?}, step {step}: {error}"));
+            if !process.connection.is_dead() {
+                assert!(outcome.is_ok() && step > 12, "{format:?}, step {step}: {outcome:?}");
+                break;
+            }
+            let restarted = world.healthy();
+            restarted.remove_orphans().unwrap();
+            life(&restarted).unwrap();
+            audit(&world).unwrap();
         }
-        let restarted = world.healthy();
-        restarted.remove_orphans().unwrap();
-        life(&restarted).unwrap();
-        audit(&world).unwrap();
     }
+}
+
+#[test]
+fn a_retry_finds_its_drop_in_a_hudi_tables_archive() {
+    on_tables(&[Hudi], |world| {
+        let (process, id) = (world.healthy(), world.prepare(DropMode::Upsert, &upserts([0], 2)));
+        process.commit(&[id]).remove(0).unwrap();
+        let first = process.current();
+        (3..8).for_each(|ts| process.put(&upserts([1], ts)).unwrap());
+        process.allow_archival().unwrap();
+        process.expire(1).unwrap();
+        assert!(!stored(world).iter().any(|file| file.name().starts_with(&format!("{first}."))));
+        let last = process.current();
+        process.commit(&[id]).remove(0).unwrap();
+        assert_eq!(process.current(), last);
+    });
 }
 
 #[test]
 fn expiry_spares_tags_and_grace_and_leaves_no_orphan() {
     let world = loaded(&Setup { grace: Duration::from_hours(1), ..Setup::default() });
     let process = world.healthy();
-    let ids =
-        || process.head.table().snapshots().iter().map(|each| each.id.clone()).collect::<Vec<_>>();
-    upkeep::tag(&process.head, "kept", Some(&ids()[1]), false).unwrap();
+    let ids = || {
+        process.head.last_seen().snapshots().iter().map(|each| each.id.clone()).collect::<Vec<_>>()
+    };
+    process.head.tag("kept", &ids()[1], false).unwrap();
     world.clock.sleep(Duration::from_hours(2));
     process.put(&[Edit::Delete { id: 5, ts: 2 }]).unwrap();
     process.compact(Effort::Thorough).unwrap();
@@ -325,15 +357,15 @@ fn expiry_spares_tags_and_grace_and_leaves_no_orphan() {
 
 #[test]
 fn max_snapshots_overrides_age_but_not_a_tag() {
-    on_loaded_tables(|world| {
+    on_tables(&[Iceberg], |world| {
         let process = world.healthy();
-        let first = process.head.table().snapshots()[0].id.clone();
-        upkeep::tag(&process.head, "kept", Some(&first), false).unwrap();
+        let first = process.head.last_seen().snapshots()[0].id.clone();
+        process.head.tag("kept", &first, false).unwrap();
         let most = [("tarnfs.max-snapshots".to_owned(), "2".to_owned())];
-        alter(&process.head, &Alteration::Set(most.into()), false).unwrap();
-        upkeep::expire(&process.head, Default::default(), false, &|_| Ok(())).unwrap();
+        alter(&*process.head, &Alteration::Set(most.into()), false).unwrap();
+        process.head.expire(Default::default(), false, &|_| Ok(())).unwrap();
         let left: Vec<_> =
-            process.head.table().snapshots().iter().map(|each| each.id.clone()).collect();
+            process.head.last_seen().snapshots().iter().map(|each| each.id.clone()).collect();
         assert_eq!(left, [first, process.current()]);
     });
 }

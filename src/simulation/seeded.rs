@@ -4,15 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
-use iceberg::spec::FormatVersion;
 use parking_lot::Mutex;
 use uuid::Uuid;
 
-use tarnfs_base::error::{ErrorKind, Result, bail};
+use tarnfs_base::error::{ErrorKind, Result};
 use tarnfs_base::store::Location;
-use tarnfs_iceberg::upkeep;
 use tarnfs_input::DropMode;
-use tarnfs_table::{Selection, Table, WriteMode};
+use tarnfs_table::{Selection, TableFormat, WriteMode};
 use tarnfs_write::compaction::Effort;
 use tarnfs_write::partitions;
 
@@ -65,11 +63,17 @@ pub struct SeededRun {
     failure: Mutex<Result<()>>,
 }
 
-pub fn run(seed: u64, defect: Option<Defect>) -> (Arc<SeededRun>, Result<()>) {
+pub fn run(format: TableFormat, seed: u64, defect: Option<Defect>) -> (Arc<SeededRun>, Result<()>) {
     let mut random = Rng::with_seed(seed);
+    let format_version = match format {
+        TableFormat::Iceberg => Some(if random.bool() { 2 } else { 3 }),
+        TableFormat::Hudi => random.choice([5, 6, 8, 9]),
+        TableFormat::Delta => None,
+    };
     let setup = Setup {
         seed,
-        format_version: if random.bool() { FormatVersion::V2 } else { FormatVersion::V3 },
+        format,
+        format_version,
         write_mode: if random.u8(..3) == 0 {
             WriteMode::CopyOnWrite
         } else {
@@ -98,8 +102,18 @@ pub fn run(seed: u64, defect: Option<Defect>) -> (Arc<SeededRun>, Result<()>) {
     });
     run.world.disk.lock().lose_power();
     let failure = run.failure.lock().clone();
-    let verdict = failure.and_then(|()| audit(&run.world));
+    let verdict = failure.and_then(|()| audit(&run.world)).and_then(|()| tidy(&run.world));
     (run, verdict)
+}
+
+/// Whatever the faults left behind, the table must still take upkeep, and be whole after it.
+fn tidy(world: &Arc<World>) -> Result<()> {
+    world.clock.sleep(Duration::from_hours(2));
+    let process = world.start(no_faults())?;
+    process.allow_archival()?;
+    process.compact(Effort::Thorough)?;
+    process.expire(2)?;
+    audit(world).map_err(|error| error.context("after the last upkeep"))
 }
 
 impl SeededRun {
@@ -256,28 +270,31 @@ impl Actor {
     }
 
     fn read(&mut self, process: &SimulatedProcess) -> Result<()> {
-        let committed = self.run.world.disk.lock().versions.last().unwrap().0.clone();
-        let table = process.head.refresh()?;
-        if version_number(&table.version().location) < version_number(&committed) {
-            bail!(Corrupt, "a read that began after {committed} did not see it");
-        }
+        let versions = self.run.world.versions();
+        let table = process.head.latest()?;
+        self.run
+            .world
+            .record
+            .lock()
+            .looks
+            .push((versions, table.current().map(|current| current.id.clone())));
         let any = self.random.choice(table.snapshots());
         let Some(snapshot) = (if self.random.bool() { any } else { table.current() }) else {
             return Ok(());
         };
-        match read(&table, &Selection::Snapshot(snapshot.id.clone())) {
+        match read(&*table, &Selection::Snapshot(snapshot.id.clone())) {
             Ok(rows) => self.run.world.record.lock().reads.push((snapshot.id.clone(), rows)),
             // Only a snapshot's expiry may take its files from under a reader.
             Err(error)
                 if error.kind() == ErrorKind::NotFound
-                    && process.head.refresh()?.find(&snapshot.id).is_none() => {}
+                    && process.head.latest()?.find(&snapshot.id).is_none() => {}
             Err(error) => return Err(error),
         }
         Ok(())
     }
 
     fn administer(&mut self, process: &SimulatedProcess) -> Result<()> {
-        let (head, table) = (&process.head, process.head.refresh()?);
+        let (head, table) = (&*process.head, process.head.latest()?);
         let Some(snapshot) = self.random.choice(table.snapshots()) else { return Ok(()) };
         let column = Alteration::AddColumn {
             name: format!("c{}", self.random.u32(..)),
@@ -287,14 +304,14 @@ impl Actor {
             Alteration::PartitionBy(vec!["part".to_owned(), "bucket(2,id)".to_owned()]);
         match self.random.u8(..8) {
             0..3 => overtaken(process.roll_back(&snapshot.id)),
-            3..5 => overtaken(upkeep::tag(head, "kept", Some(&snapshot.id), true)),
+            3..5 => overtaken(head.tag("kept", &snapshot.id, true)),
             5 => overtaken(partitions::drop_partitions(
-                &**head,
+                head,
                 &[format!("part={DROPPED_PART}").parse()?],
                 false,
             )),
-            6 => alter(head, &column, false),
-            _ => alter(head, &partitioning, false),
+            7 if self.run.world.format == TableFormat::Iceberg => alter(head, &partitioning, false),
+            _ => alter(head, &column, false),
         }
     }
 }

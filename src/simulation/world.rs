@@ -7,7 +7,6 @@ use std::time::Duration;
 
 use arrow::array::{Array, AsArray};
 use arrow::datatypes::Int64Type;
-use iceberg::spec::FormatVersion;
 use parking_lot::Mutex;
 use tempfile::TempDir;
 use uuid::Uuid;
@@ -20,23 +19,28 @@ use tarnfs_base::memory::Memory;
 use tarnfs_base::metrics::Metrics;
 use tarnfs_base::store::{Location, Store};
 use tarnfs_catalog::{Catalog, CatalogEntry, PathCatalog};
-use tarnfs_iceberg::upkeep::{self, Expired, RetentionOverrides};
-use tarnfs_iceberg::{IcebergTable, TableHead};
 use tarnfs_input::{DropMode, Input};
-use tarnfs_table::{DropSource, Selection, Table, WRITE_MODE, WriteMode, parquet_file, scan};
-use tarnfs_write::compaction::{self, Compacted, CompactionPace, Effort};
+use tarnfs_table::{
+    Compacted, CompactionPace, DropSource, Expired, RetentionOverrides, Selection, TableFormat,
+    WRITE_MODE, Writable, WriteBase, WriteMode, parquet_file, scan,
+};
+use tarnfs_write::compaction::{self, Effort};
 
 use super::connection::{Gate, StoreConnection, StoreFault};
 use super::disk::{Defect, Disk};
 use super::model::{self, Edit, ModelRow};
-use crate::define::{Definition, parse_columns};
+use crate::define::{Alteration, Definition, alter, parse_columns};
+use crate::warehouse;
 
 /// The first moment of 2100. Libraries that read the system's clock stay behind it.
 const START_MS: i64 = 4_102_444_800_000;
 
+const KEPT_COMMITS: &str = "hoodie.keep.min.commits";
+
 pub struct Setup {
     pub seed: u64,
-    pub format_version: FormatVersion,
+    pub format: TableFormat,
+    pub format_version: Option<u32>,
     pub write_mode: WriteMode,
     /// Whether files are read through the cache, as from an object store.
     pub remote: bool,
@@ -48,7 +52,8 @@ impl Default for Setup {
     fn default() -> Self {
         Self {
             seed: 0,
-            format_version: FormatVersion::V2,
+            format: TableFormat::Iceberg,
+            format_version: None,
             write_mode: WriteMode::MergeOnRead,
             remote: false,
             grace: Duration::ZERO,
@@ -61,6 +66,7 @@ pub struct World {
     pub disk: Arc<Mutex<Disk>>,
     pub clock: Clock,
     pub warehouse: Location,
+    pub format: TableFormat,
     pub grace: Duration,
     pub record: Mutex<Observations>,
     /// Holds drops, caches and state directories.
@@ -72,6 +78,8 @@ pub struct Observations {
     pub drops: HashMap<Uuid, RecordedDrop>,
     /// Each snapshot that a reader read whole, with its rows.
     pub reads: Vec<(String, Vec<ModelRow>)>,
+    /// How many versions there were when a reader asked for the table, and the snapshot that it found current.
+    pub looks: Vec<(usize, Option<String>)>,
     /// The snapshots that someone asked to roll back to.
     pub rollbacks: Vec<String>,
 }
@@ -95,7 +103,7 @@ pub struct Acknowledged {
 pub struct SimulatedProcess {
     pub world: Arc<World>,
     pub connection: StoreConnection,
-    pub head: Arc<TableHead>,
+    pub head: Arc<dyn Writable>,
 }
 
 pub fn no_faults() -> Gate {
@@ -106,12 +114,17 @@ impl World {
     pub fn new(setup: &Setup) -> Arc<Self> {
         let clock = Clock::seeded(setup.seed, START_MS);
         let scratch = tempfile::tempdir().unwrap();
-        let warehouse =
-            if setup.remote { "s3://simulated/warehouse" } else { "/simulated/warehouse" };
+        // Delta's kernel looks for a local table's directory on the real disk.
+        let warehouse = if setup.remote || setup.format == TableFormat::Delta {
+            "s3://simulated/warehouse"
+        } else {
+            "/simulated/warehouse"
+        };
         let world = Arc::new(Self {
             disk: Arc::new(Mutex::new(Disk::new(clock.clone(), None))),
             clock,
             warehouse: Location::parse(warehouse).unwrap(),
+            format: setup.format,
             grace: setup.grace,
             record: Mutex::default(),
             scratch,
@@ -122,19 +135,25 @@ impl World {
             // Harsher than any real table: whatever is not needed this instant may go.
             ("tarnfs.orphan-age", "0s".to_owned()),
             ("tarnfs.compaction.min-files", "3".to_owned()),
-            ("write.metadata.previous-versions-max", "2".to_owned()),
+            match setup.format {
+                TableFormat::Iceberg => ("write.metadata.previous-versions-max", "2".to_owned()),
+                TableFormat::Delta => ("delta.checkpointInterval", "4".to_owned()),
+                // Hudi's archival counts on no writer stalling past the grace, which is zero here.
+                TableFormat::Hudi => (KEPT_COMMITS, "1000".to_owned()),
+            },
         ];
         let definition = Definition {
             key: vec!["id".to_owned()],
             ordering: Some("ts".to_owned()),
             partition_by: vec!["part".to_owned()],
-            format_version: Some(setup.format_version),
+            format: setup.format,
+            format_version: setup.format_version,
             properties: properties.map(|(key, value)| (key.to_owned(), value)).into(),
             ..Definition::new(parse_columns("id long, part long, ts long, value long").unwrap())
         };
         let env = world.env(&StoreConnection::new(world.disk.clone(), no_faults()));
-        let catalog = PathCatalog::new(env, world.warehouse.clone());
-        catalog.create(&["t".to_owned()], definition.check("t").unwrap()).unwrap();
+        let catalog = PathCatalog::new(env.clone(), world.warehouse.clone());
+        definition.create(env, &catalog, &["t".to_owned()]).unwrap();
         world.disk.lock().defect = setup.defect;
         world
     }
@@ -160,16 +179,18 @@ impl World {
     pub fn start(self: &Arc<Self>, gate: Gate) -> Result<SimulatedProcess> {
         let connection = StoreConnection::new(self.disk.clone(), gate);
         let env = self.env(&connection);
-        let found =
-            PathCatalog::new(env.clone(), self.warehouse.clone()).find(&["t".to_owned()])?;
-        let Some(CatalogEntry::Iceberg(pointer)) = found else {
-            bail!(Corrupt, "the table is gone")
-        };
         Ok(SimulatedProcess {
             world: self.clone(),
             connection,
-            head: TableHead::new(IcebergTable::open(env, pointer)?),
+            head: warehouse::open(&env, &self.entry(&env)?)?,
         })
+    }
+
+    pub fn entry(&self, env: &Arc<Env>) -> Result<CatalogEntry> {
+        let found =
+            PathCatalog::new(env.clone(), self.warehouse.clone()).find(&["t".to_owned()])?;
+        let Some(entry) = found else { bail!(Corrupt, "the table is gone") };
+        Ok(entry)
     }
 
     /// A process that meets no faults.
@@ -246,8 +267,7 @@ impl SimulatedProcess {
     }
 
     pub fn compact(&self, effort: Effort) -> Result<Compacted> {
-        let tasks =
-            upkeep::on_latest(&self.head, |table| compaction::tasks(&**table, effort, &[]))?;
+        let tasks = self.head.on_latest(|table| compaction::tasks(&**table, effort, &[]))?;
         let mut done = Compacted::default();
         compaction::compact(&*self.head, tasks, &CompactionPace::FULL, &mut done).map(|()| done)
     }
@@ -255,33 +275,45 @@ impl SimulatedProcess {
     pub fn expire(&self, retain_last: usize) -> Result<Expired> {
         let overrides =
             RetentionOverrides { older_than: Some(Duration::ZERO), retain_last: Some(retain_last) };
-        upkeep::expire(&self.head, overrides, false, &|_| Ok(()))
+        self.head.expire(overrides, false, &|_| Ok(()))
+    }
+
+    /// Lets expiries archive nearly all of a Hudi table's timeline. No other writer may be stalled.
+    pub fn allow_archival(&self) -> Result<()> {
+        let few = [(KEPT_COMMITS.to_owned(), "2".to_owned())];
+        if self.world.format == TableFormat::Hudi {
+            alter(&*self.head, &Alteration::Set(few.into()), false)
+        } else {
+            Ok(())
+        }
     }
 
     pub fn remove_orphans(&self) -> Result<Vec<Location>> {
         self.world.clock.sleep(Duration::from_millis(1));
-        upkeep::remove_orphans(&self.head, None, false, &|_| Ok(()))
+        self.head.remove_orphans(None, false, &|_| Ok(()))
     }
 
     pub fn roll_back(&self, snapshot: &str) -> Result<()> {
         self.world.record.lock().rollbacks.push(snapshot.to_owned());
-        upkeep::rollback(&self.head, snapshot, false).map(drop)
+        self.head.rollback(snapshot, false).map(drop)
     }
 
     /// The current snapshot's id.
     pub fn current(&self) -> String {
-        self.head.refresh().unwrap().current().unwrap().id.clone()
+        self.head.latest().unwrap().current().unwrap().id.clone()
     }
 
     pub fn rows(&self) -> Vec<ModelRow> {
-        read(&self.head.refresh().unwrap(), &Selection::Current).unwrap()
+        read(&*self.head.latest().unwrap(), &Selection::Current).unwrap()
     }
 }
 
 /// The rows of a snapshot, sorted, with any key that is there twice left twice.
-pub fn read(table: &IcebergTable, selection: &Selection) -> Result<Vec<ModelRow>> {
+pub fn read(table: &dyn WriteBase, selection: &Selection) -> Result<Vec<ModelRow>> {
     let contents = table.contents(selection)?;
-    let schema = parquet_file::project(&contents.schema, &[1, 2, 3, 4])?;
+    let ids: Vec<_> =
+        contents.schema.as_struct().fields().iter().take(4).map(|field| field.id).collect();
+    let schema = parquet_file::project(&contents.schema, &ids)?;
     let mut rows = Vec::new();
     for batch in scan::all_rows(table.env(), contents.slices.clone(), &schema) {
         let batch = batch?;

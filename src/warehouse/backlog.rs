@@ -3,9 +3,7 @@
 use serde::Serialize;
 
 use tarnfs_base::error::Result;
-use tarnfs_iceberg::IcebergTable;
-use tarnfs_iceberg::upkeep::{RetentionOverrides, judge, most_snapshots};
-use tarnfs_table::policy::MaintenancePolicy;
+use tarnfs_table::{Writable, WriteBase};
 use tarnfs_write::compaction::{self, CompactionTask, Effort};
 
 /// The figures that `status` shows.
@@ -26,44 +24,20 @@ pub struct DueWork {
 
 impl DueWork {
     /// Without an effort, it looks only at expiry, and asks nothing of the store.
-    pub fn find(table: &IcebergTable, effort: Option<Effort>) -> Result<Self> {
-        let policy = &MaintenancePolicy::read(table.metadata().properties())?;
+    pub fn find(
+        head: &dyn Writable,
+        table: &dyn WriteBase,
+        effort: Option<Effort>,
+    ) -> Result<Self> {
         let tasks =
             effort.map_or(Ok(Vec::new()), |effort| compaction::tasks(table, effort, &[]))?;
-        let verdict = if policy.may_delete {
-            judge(table, RetentionOverrides::default())?
-        } else {
-            Default::default()
-        };
+        let expiry = head.expiry_backlog()?;
         let backlog = Backlog {
             files_to_compact: tasks.iter().map(|task| task.files.len()).sum(),
             bytes_to_compact: tasks.iter().map(CompactionTask::bytes).sum(),
-            snapshots_to_expire: verdict.snapshots.len(),
-            warnings: warning(table, policy).into_iter().collect(),
+            snapshots_to_expire: expiry.snapshots,
+            warnings: expiry.warning.into_iter().collect(),
         };
-        Ok(Self { tasks, expires: !verdict.is_empty(), backlog })
+        Ok(Self { tasks, expires: expiry.is_due, backlog })
     }
-}
-
-fn warning(table: &IcebergTable, policy: &MaintenancePolicy) -> Option<String> {
-    let (metadata, most) = (table.metadata(), most_snapshots(table.metadata(), policy));
-    let count = metadata.snapshots().len();
-    if count < most {
-        return None;
-    }
-    if !policy.may_delete {
-        return Some(format!(
-            "{count} snapshots slow every commit, and none can expire while gc.enabled is false"
-        ));
-    }
-    let oldest = metadata.snapshot_by_id(metadata.history().first()?.snapshot_id)?;
-    let is_cut = count > most || oldest.parent_snapshot_id().is_some();
-    (is_cut && oldest.timestamp_ms() > table.env().clock.ago_ms(policy.max_age)).then(|| {
-        let limit = if most < policy.max_snapshots {
-            "the metadata's size"
-        } else {
-            "tarnfs.max-snapshots"
-        };
-        format!("{limit} keeps {most} snapshots, so some expire before their retention time")
-    })
 }

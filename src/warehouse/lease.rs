@@ -18,10 +18,10 @@ const RENEWAL: Duration = Duration::from_secs(5);
 /// Runs `job` unless another mount holds the table's lease.
 pub fn with_lease<T>(
     env: &Env,
-    table: &Location,
+    private_root: &Location,
     job: impl FnOnce() -> Result<T>,
 ) -> Result<Option<T>> {
-    let lease = table.join("_tarnfs/maintenance.lease");
+    let lease = private_root.join("_tarnfs/maintenance.lease");
     if !take(env, &lease)? {
         return Ok(None);
     }

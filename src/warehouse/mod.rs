@@ -26,6 +26,8 @@ use tarnfs_catalog::{Catalog, CatalogEntry};
 
 pub use committer::MAX_SHARING;
 pub use open_table::OpenTable;
+#[cfg(test)]
+pub use open_table::open;
 
 use self::errors::ErrorLog;
 use self::schedule::Schedule;
@@ -127,8 +129,13 @@ impl Warehouse {
                 WarehouseEntry::Table(table)
             }
             (entry, _) => {
-                let table =
-                    OpenTable::new(self.env.clone(), self.settings.clone(), path.to_vec(), entry);
+                let table = OpenTable::new(
+                    self.env.clone(),
+                    self.settings.clone(),
+                    self.catalog.clone(),
+                    path.to_vec(),
+                    entry,
+                );
                 WarehouseEntry::Table(Arc::new(table))
             }
         };

@@ -13,9 +13,10 @@ use parking_lot::{Condvar, Mutex};
 use tarnfs_base::env::Env;
 use tarnfs_base::error::{Error, ErrorKind, Result, bail, contain_panic};
 use tarnfs_base::memory::{InFlightLoads, JobContext, TableActivity};
-use tarnfs_catalog::CatalogEntry;
+use tarnfs_catalog::{Catalog, CatalogEntry};
 use tarnfs_iceberg::{IcebergTable, TableHead};
-use tarnfs_table::{Snapshot, Table, TableFormat};
+use tarnfs_table::policy::MaintenancePolicy;
+use tarnfs_table::{Snapshot, Table, TableFormat, Writable};
 use tarnfs_write::{DropOutcome, DropRequest};
 
 use super::committer::Committer;
@@ -28,6 +29,7 @@ static NEXT_SERIAL: AtomicU64 = AtomicU64::new(0);
 pub struct OpenTable {
     env: Arc<Env>,
     settings: WarehouseSettings,
+    catalog: Arc<dyn Catalog>,
     path: Vec<String>,
     entry: CatalogEntry,
     serial: u64,
@@ -42,11 +44,7 @@ pub struct OpenTable {
     pub(super) backlog: Mutex<Option<Backlog>>,
 }
 
-#[derive(Clone)]
-enum TableHandle {
-    Iceberg(Arc<TableHead>),
-    Other(Arc<dyn Table>),
-}
+type TableHandle = Arc<dyn Writable>;
 
 #[derive(Default)]
 struct TableState {
@@ -82,6 +80,7 @@ impl OpenTable {
     pub(super) fn new(
         env: Arc<Env>,
         settings: WarehouseSettings,
+        catalog: Arc<dyn Catalog>,
         path: Vec<String>,
         entry: CatalogEntry,
     ) -> Self {
@@ -89,6 +88,7 @@ impl OpenTable {
             activity: env.memory.table_activity(),
             env,
             settings,
+            catalog,
             path,
             entry,
             serial: next_serial(),
@@ -147,7 +147,7 @@ impl OpenTable {
             state.pending.first().is_some_and(|(acknowledged, _)| *acknowledged <= began)
         });
         self.touch();
-        let table = self.fresh()?.table();
+        let table: Arc<dyn Table> = self.fresh()?.last_seen();
         let weak = Arc::downgrade(&table);
         let mut state = self.state.lock();
         let number = match &state.shown {
@@ -163,20 +163,25 @@ impl OpenTable {
     /// Asks the store now: twice, since the first call may join one that began too early.
     pub fn has_moved_from(&self, seen: &Arc<dyn Table>) -> Result<bool> {
         self.refresh()?;
-        Ok(!Arc::ptr_eq(&self.refresh()?.table(), seen))
+        Ok(!std::ptr::addr_eq(Arc::as_ptr(&self.refresh()?.last_seen()), Arc::as_ptr(seen)))
     }
 
     /// Whether [`OpenTable::table`] would answer from memory, without waiting.
     pub fn is_fresh(&self) -> bool {
         let state = self.state.lock();
-        let is_recent = |(_, asked): &(_, Instant)| asked.elapsed() < self.settings.refresh;
-        state.pending.is_empty() && state.opened.as_ref().is_some_and(is_recent)
+        state.pending.is_empty() && state.opened.as_ref().is_some_and(|it| self.is_recent(it))
+    }
+
+    fn is_recent(&self, (head, asked): &(TableHandle, Instant)) -> bool {
+        asked.elapsed() < self.settings.refresh && !head.is_behind()
     }
 
     /// The version last read, without asking the store.
     pub fn last_seen(&self) -> Option<LastSeen> {
         let closed_as = || self.state.lock().closed_as.clone();
-        let Some(table) = self.opened().map(|opened| opened.table()) else { return closed_as() };
+        let Some(table) = self.opened().map(|opened| opened.last_seen()) else {
+            return closed_as();
+        };
         Some(LastSeen {
             is_writable: self.read_only(&*table).is_none(),
             partitioning: table.description().partitioning.clone(),
@@ -187,43 +192,53 @@ impl OpenTable {
     }
 
     /// The handle for commits. `ReadOnly` says why there is none.
-    pub fn head(&self) -> Result<Arc<TableHead>> {
+    pub fn head(&self) -> Result<TableHandle> {
         self.touch();
         // A commit looks for newer versions itself, but a refusal must come from a fresh one.
         self.opened_head().map_or_else(|| self.head_of(self.fresh()?), Ok)
     }
 
     /// The handle for a command's maintenance, which a table that refuses only drops still gives.
-    pub fn head_for_maintenance(&self) -> Result<Arc<TableHead>> {
-        match self.fresh()? {
-            TableHandle::Iceberg(head)
-                if head.table().refusal().is_none() && !self.settings.read_only =>
-            {
-                Ok(head)
-            }
-            opened => self.head_of(opened),
-        }
+    pub fn head_for_maintenance(&self) -> Result<TableHandle> {
+        let head = self.fresh()?;
+        let is_refused = head.last_seen().refusal().is_some() || self.settings.read_only;
+        if is_refused { self.head_of(head) } else { Ok(head) }
     }
 
-    fn head_of(&self, opened: TableHandle) -> Result<Arc<TableHead>> {
-        match (self.read_only(&*opened.table()), opened) {
-            (None, TableHandle::Iceberg(head)) => Ok(head),
-            (reason, _) => bail!(
-                ReadOnly,
-                "{}",
-                reason.unwrap_or_else(|| "only Iceberg tables can be written".to_owned())
-            ),
-        }
+    /// The handle whether or not the table takes commits, for `adopt` and `verify`.
+    pub fn any_head(&self) -> Result<TableHandle> {
+        self.fresh()
+    }
+
+    fn head_of(&self, head: TableHandle) -> Result<TableHandle> {
+        self.read_only(&*head.last_seen()).map_or(Ok(head), |reason| bail!(ReadOnly, "{reason}"))
     }
 
     /// The handle of a writable table that is open, without asking the store or counting as a use.
-    pub(super) fn opened_head(&self) -> Option<Arc<TableHead>> {
+    pub(super) fn opened_head(&self) -> Option<TableHandle> {
         self.head_of(self.opened()?).ok()
     }
 
-    /// [`OpenTable::opened_head`] after asking the store, which opens the table if it is closed.
-    pub(super) fn poll(&self) -> Result<Option<Arc<TableHead>>> {
-        Ok(self.head_of(self.refresh()?).ok())
+    /// [`OpenTable::opened_head`] after asking the store, which opens a closed table if it is tended.
+    pub(super) fn poll(&self) -> Result<Option<TableHandle>> {
+        let properties = match &self.entry {
+            CatalogEntry::Hudi(root) if !self.is_open() => {
+                tarnfs_hudi::properties(&self.env, root)?
+            }
+            CatalogEntry::Delta(root) if !self.is_open() => {
+                tarnfs_delta::properties(&self.env, root)?
+            }
+            _ => return Ok(self.head_of(self.refresh()?).ok()),
+        };
+        let head =
+            MaintenancePolicy::is_enabled(&properties).then(|| self.refresh()).transpose()?;
+        Ok(head.and_then(|head| self.head_of(head).ok()))
+    }
+
+    /// Tells a catalog that keeps its own list of the table's columns and partitions of new ones.
+    pub fn update_catalog(&self) -> Result<()> {
+        self.opened()
+            .map_or(Ok(()), |head| self.catalog.register(&self.path, &*head.last_seen(), false))
     }
 
     /// Why a version of this table cannot be written.
@@ -249,7 +264,12 @@ impl OpenTable {
                 Ok(head) => self.committer.submit(requests, |requests| {
                     let _commit = tracing::info_span!("commit", drops = requests.len()).entered();
                     tracing::debug!("committing");
-                    tarnfs_write::commit(&*head, requests)
+                    let outcomes = tarnfs_write::commit(&*head, requests);
+                    // The rows are committed either way, and the next commit tries again.
+                    if let Err(error) = self.update_catalog() {
+                        tracing::warn!("the catalog was not told of the commit: {error}");
+                    }
+                    outcomes
                 }),
             };
             let took = started.elapsed();
@@ -334,13 +354,10 @@ impl OpenTable {
         self.activity.is_stalled()
     }
 
-    /// Lets go of the table's metadata, and tells whether it did. A table whose [`TableHead`] is in use
+    /// Lets go of the table's metadata, and tells whether it did. A table whose handle is in use
     /// stays open, since reads must see what is committed through it.
     pub(super) fn close(&self) -> bool {
-        let is_unshared = |(opened, _): &mut (TableHandle, Instant)| match opened {
-            TableHandle::Iceberg(head) => Arc::strong_count(head) == 1,
-            TableHandle::Other(_) => true,
-        };
+        let is_unshared = |(opened, _): &mut (TableHandle, Instant)| Arc::strong_count(opened) == 1;
         let seen = self.last_seen();
         let mut state = self.state.lock();
         state.closed_as = seen;
@@ -355,19 +372,18 @@ impl OpenTable {
 
     fn fresh(&self) -> Result<TableHandle> {
         let known = self.state.lock().opened.clone();
-        if let Some((opened, asked)) = known
-            && asked.elapsed() < self.settings.refresh
-        {
-            return Ok(opened);
-        }
-        self.refresh()
+        known
+            .filter(|known| self.is_recent(known))
+            .map_or_else(|| self.refresh(), |(head, _)| Ok(head))
     }
 
     fn refresh(&self) -> Result<TableHandle> {
         self.refreshes.run(0, || {
             let asked = Instant::now();
-            let opened =
-                contain_panic(|| self.opened().map_or_else(|| self.open(), TableHandle::refreshed));
+            let refreshed = |head: TableHandle| head.latest().map(|_| head);
+            let opened = contain_panic(|| {
+                self.opened().map_or_else(|| open(&self.env, &self.entry), refreshed)
+            });
             let mut state = self.state.lock();
             state.gone = opened.as_ref().is_err_and(|error| error.kind() == ErrorKind::NotFound);
             // A table that is slower to read than the interval must not be read without pause.
@@ -376,33 +392,16 @@ impl OpenTable {
             opened.inspect(|opened| state.opened = Some((opened.clone(), asked)))
         })
     }
-
-    fn open(&self) -> Result<TableHandle> {
-        let env = self.env.clone();
-        Ok(match self.entry.clone() {
-            CatalogEntry::Iceberg(pointer) => {
-                TableHandle::Iceberg(TableHead::new(IcebergTable::open(env, pointer)?))
-            }
-            CatalogEntry::Hudi(location) => TableHandle::Other(tarnfs_hudi::open(env, location)?),
-            CatalogEntry::Delta(location) => TableHandle::Other(tarnfs_delta::open(env, location)?),
-            CatalogEntry::Namespace => bail!(NotFound, "{} is not a table", self.name()),
-        })
-    }
 }
 
-impl TableHandle {
-    fn table(&self) -> Arc<dyn Table> {
-        match self {
-            Self::Iceberg(head) => head.table(),
-            Self::Other(table) => table.clone(),
-        }
-    }
-
-    fn refreshed(self) -> Result<Self> {
-        match &self {
-            Self::Iceberg(head) => head.refresh().map(|_| self),
-            Self::Other(table) => Ok(table.newer()?.map_or(self, Self::Other)),
-        }
+/// Opens a table of any format.
+pub fn open(env: &Arc<Env>, entry: &CatalogEntry) -> Result<TableHandle> {
+    let env = env.clone();
+    match entry.clone() {
+        CatalogEntry::Iceberg(pointer) => Ok(TableHead::new(IcebergTable::open(env, pointer)?)),
+        CatalogEntry::Hudi(root) => tarnfs_hudi::open(env, root, tarnfs_write::write_files),
+        CatalogEntry::Delta(root) => tarnfs_delta::open(env, root),
+        CatalogEntry::Namespace => bail!(NotFound, "it is not a table"),
     }
 }
 

@@ -8,12 +8,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tarnfs_base::error::{ErrorKind, Result, contain_bug};
-use tarnfs_base::store::Location;
-use tarnfs_iceberg::upkeep::{self, RetentionOverrides};
-use tarnfs_iceberg::{IcebergTable, TableHead};
-use tarnfs_table::TableFormat;
 use tarnfs_table::policy::MaintenancePolicy;
-use tarnfs_write::compaction::{self, Compacted, CompactionPace, CompactionTask, Effort};
+use tarnfs_table::{Compacted, CompactionPace, RetentionOverrides, Writable, WriteBase};
+use tarnfs_write::compaction::{self, CompactionTask, Effort};
 
 use super::{OpenTable, Warehouse};
 use crate::warehouse::backlog::DueWork;
@@ -38,12 +35,12 @@ const COURTESY: Duration = Duration::from_millis(5);
 
 /// What the schedule remembers of one table, whether it is open or closed.
 pub(super) struct UpkeepState {
-    snapshot_id: Option<i64>,
+    snapshot_id: Option<String>,
     changed_at: Instant,
     /// The sequence number at which the table was last tended while quiet, or was first seen.
     last_quiet: Option<i64>,
     /// The version last tended, and whether the table was quiet then.
-    settled: Option<(Location, bool)>,
+    settled: Option<(String, bool)>,
     /// When to look at that version again, since time alone makes snapshots expire.
     survey_at: Instant,
     expiry_at: Instant,
@@ -78,22 +75,19 @@ impl UpkeepState {
 
     /// Whether a visit has anything to do. It asks nothing of the store.
     pub fn is_due(&mut self, open: &OpenTable) -> bool {
-        if open.format() != TableFormat::Iceberg
-            || open.is_gone()
-            || Instant::now() < self.resume_at
-        {
+        if open.is_gone() || Instant::now() < self.resume_at {
             return false;
         }
         self.polls(open)
-            || open.opened_head().is_some_and(|head| self.has_news(open, &head.table()))
+            || open.opened_head().is_some_and(|head| self.has_news(open, &*head.last_seen()))
     }
 
     pub fn visit(&mut self, warehouse: &Warehouse, open: &OpenTable) {
         let round = contain_bug(|| {
             let Some(head) = self.head(open)? else { return Ok(UpkeepOutcome::Done) };
-            let round = self.round(&UpkeepVisit { warehouse, open, head: &head });
+            let round = self.round(&UpkeepVisit { warehouse, open, head: &*head });
             // What this visit committed may leave more to do, even if the table is then closed.
-            if head.table().metadata().current_snapshot_id() != self.snapshot_id {
+            if current_id(&*head.last_seen()) != self.snapshot_id {
                 self.poll_at = Instant::now();
             }
             round
@@ -131,7 +125,7 @@ impl UpkeepState {
     }
 
     /// The table's handle, if it can be written, after a poll if one is due.
-    fn head(&mut self, open: &OpenTable) -> Result<Option<Arc<TableHead>>> {
+    fn head(&mut self, open: &OpenTable) -> Result<Option<Arc<dyn Writable>>> {
         if !self.polls(open) {
             return Ok(open.opened_head());
         }
@@ -148,23 +142,23 @@ impl UpkeepState {
     }
 
     /// Notes a version of the table, and tells whether it is tended and needs a look.
-    fn has_news(&mut self, open: &OpenTable, table: &IcebergTable) -> bool {
-        let (metadata, now) = (table.metadata(), Instant::now());
-        let before = std::mem::replace(&mut self.snapshot_id, metadata.current_snapshot_id());
-        if !MaintenancePolicy::is_enabled(metadata.properties()) {
+    fn has_news(&mut self, open: &OpenTable, table: &dyn WriteBase) -> bool {
+        let now = Instant::now();
+        let before = std::mem::replace(&mut self.snapshot_id, current_id(table));
+        if !MaintenancePolicy::is_enabled(&table.description().properties) {
             *open.backlog.lock() = None;
             return false;
         }
         if self.last_quiet.is_none() || before != self.snapshot_id {
             (self.changed_at, self.changed_since_sweep) = (now, self.last_quiet.is_some());
             (self.poll_at, self.poll_pause) = (now + QUIET, QUIET);
-            self.last_quiet.get_or_insert(metadata.last_sequence_number());
+            self.last_quiet.get_or_insert(table.sequence_number());
         }
         self.settled != Some(self.look_at(table)) || now >= self.survey_at || self.sweeps()
     }
 
-    fn look_at(&self, table: &IcebergTable) -> (Location, bool) {
-        (table.version().location.clone(), self.changed_at.elapsed() >= QUIET)
+    fn look_at(&self, table: &dyn WriteBase) -> (String, bool) {
+        (table.version_id(), self.changed_at.elapsed() >= QUIET)
     }
 
     fn sweeps(&self) -> bool {
@@ -172,20 +166,20 @@ impl UpkeepState {
     }
 
     fn round(&mut self, visit: &UpkeepVisit) -> Result<UpkeepOutcome> {
-        let (table, now) = (visit.head.table(), Instant::now());
-        if !self.has_news(visit.open, &table) {
+        let (table, now) = (visit.head.last_seen(), Instant::now());
+        if !self.has_news(visit.open, &*table) {
             return Ok(UpkeepOutcome::Done);
         }
-        let sequence_number = table.metadata().last_sequence_number();
-        let (looked_at, sweeps) = (self.look_at(&table), self.sweeps());
+        let sequence_number = table.sequence_number();
+        let (looked_at, sweeps) = (self.look_at(&*table), self.sweeps());
         let (quiet, looked_at) = (looked_at.1, Some(looked_at));
         let burst = self.last_quiet.map_or(0, |last| sequence_number.abs_diff(last));
         let effort = if quiet { Effort::Quiet { burst } } else { Effort::Busy };
-        let work = match visit.survey(&table, (self.settled != looked_at).then_some(effort)) {
+        let work = match visit.survey(&*table, (self.settled != looked_at).then_some(effort)) {
             // Another writer has expired the version that this mount last saw.
             Err(error)
                 if error.kind() == ErrorKind::NotFound
-                    && !Arc::ptr_eq(&visit.head.refresh()?, &table) =>
+                    && !Arc::ptr_eq(&visit.head.latest()?, &table) =>
             {
                 return Ok(UpkeepOutcome::Done);
             }
@@ -194,11 +188,11 @@ impl UpkeepState {
         let expires = work.expires && now >= self.expiry_at;
         if !work.tasks.is_empty() || expires || sweeps {
             // Taking the lease of a table that has been removed would make its directory again.
-            if !MaintenancePolicy::is_enabled(visit.head.refresh()?.metadata().properties()) {
+            if !MaintenancePolicy::is_enabled(&visit.head.latest()?.description().properties) {
                 return Ok(UpkeepOutcome::Done);
             }
             let job = || self.work(visit, effort, expires, sweeps);
-            if lease::with_lease(table.env(), table.root(), job)?.is_none() {
+            if lease::with_lease(table.env(), &table.private_root(), job)?.is_none() {
                 return Ok(UpkeepOutcome::Taken);
             }
         }
@@ -231,6 +225,10 @@ impl UpkeepState {
     }
 }
 
+fn current_id(table: &dyn WriteBase) -> Option<String> {
+    table.current().map(|snapshot| snapshot.id.clone())
+}
+
 enum UpkeepOutcome {
     Done,
     /// Another mount holds the lease.
@@ -240,13 +238,13 @@ enum UpkeepOutcome {
 struct UpkeepVisit<'a> {
     warehouse: &'a Warehouse,
     open: &'a OpenTable,
-    head: &'a TableHead,
+    head: &'a dyn Writable,
 }
 
 impl UpkeepVisit<'_> {
     /// Finds the work that is due, and shows it in the status and the metrics.
-    fn survey(&self, table: &IcebergTable, effort: Option<Effort>) -> Result<DueWork> {
-        let work = DueWork::find(table, effort)?;
+    fn survey(&self, table: &dyn WriteBase, effort: Option<Effort>) -> Result<DueWork> {
+        let work = DueWork::find(self.head, table, effort)?;
         let (backlog, name) = (work.backlog.clone(), self.open.name());
         let show = |metric, value| table.env().metrics.set(metric, &[("table", &name)], value);
         show("maintenance_backlog_files", backlog.files_to_compact as f64);
@@ -263,7 +261,7 @@ impl UpkeepVisit<'_> {
             bytes += task.bytes();
             before < ROUND_BYTES
         };
-        let tasks = upkeep::on_latest(self.head, |table| compaction::tasks(&**table, effort, &[]))?;
+        let tasks = self.head.on_latest(|table| compaction::tasks(&**table, effort, &[]))?;
         let tasks = tasks.into_iter().take_while(fits).collect();
         let proceed = || {
             if self.open.is_committing() {
@@ -284,9 +282,9 @@ impl UpkeepVisit<'_> {
     fn expire(&self) -> Result<()> {
         let schedule = &self.warehouse.schedule;
         schedule.check_running()?;
-        let expired = upkeep::expire(self.head, RetentionOverrides::default(), false, &|_| {
-            schedule.check_running()
-        })?;
+        let expired = self
+            .head
+            .expire(RetentionOverrides::default(), false, &|_| schedule.check_running())?;
         self.count("expired_snapshots_total", expired.snapshots.len() as u64);
         self.count("deleted_files_total", expired.files.len() as u64);
         tracing::info!(snapshots = expired.snapshots.len(), files = expired.files.len(), "expired");
@@ -294,9 +292,9 @@ impl UpkeepVisit<'_> {
     }
 
     fn sweep(&self) -> Result<()> {
-        if MaintenancePolicy::read(self.head.table().metadata().properties())?.may_delete {
+        if self.head.last_seen().policy()?.may_delete {
             let proceed = |_| self.warehouse.schedule.check_running();
-            let orphans = upkeep::remove_orphans(self.head, None, false, &proceed)?;
+            let orphans = self.head.remove_orphans(None, false, &proceed)?;
             self.count("deleted_files_total", orphans.len() as u64);
             tracing::info!(files = orphans.len(), "removed orphans");
         }

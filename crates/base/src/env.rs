@@ -1,9 +1,12 @@
 //! What a process shares among all its tables: the store, the cache, memory, time and threads.
 
+use std::fs::File;
+use std::io::Write;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use bytes::Bytes;
 use parking_lot::Mutex;
 
 use crate::cache::Cache;
@@ -11,7 +14,7 @@ use crate::clock::Clock;
 use crate::error::{Result, bail};
 use crate::memory::{JobContext, Memory};
 use crate::metrics::Metrics;
-use crate::store::{Location, Store};
+use crate::store::{Location, ObjectInfo, Store};
 
 /// Requests in flight for one job: enough to hide an object store's latency.
 const IO_WIDTH: usize = 16;
@@ -74,6 +77,39 @@ impl Env {
     ) -> Result<Vec<R>> {
         let width = (self.memory.limit() / LIMIT_PER_REQUEST).clamp(4, IO_WIDTH);
         run_wide(if self.threads == 1 { 1 } else { width }, items, job)
+    }
+
+    /// All of a file that never changes. A large one is copied to the cache in pieces and mapped,
+    /// so that it takes no memory of ours.
+    pub fn whole_file(&self, file: &ObjectInfo) -> Result<Bytes> {
+        const HELD_BYTES: u64 = 8 << 20;
+        let ObjectInfo { location, size, modified_ms } = file;
+        let key = format!("{location} ({size} bytes at {modified_ms})");
+        let read =
+            |start: u64| self.store.get_range(location, start..(start + HELD_BYTES).min(*size));
+        if *size > HELD_BYTES {
+            let starts = || (0..*size).step_by(HELD_BYTES as usize);
+            let copy = |out: &mut File| starts().try_for_each(|at| Ok(out.write_all(&read(at)?)?));
+            self.cache.file(&key, copy)?.map()
+        } else if location.local().is_some() {
+            read(0)
+        } else {
+            self.cache.block(&key, || read(0))
+        }
+    }
+
+    /// Deletes files, many at once. `proceed` is told how many are left, and can stop it.
+    pub fn delete_all(
+        &self,
+        files: &[Location],
+        proceed: &dyn Fn(usize) -> Result<()>,
+    ) -> Result<()> {
+        const BATCH: usize = 256;
+        for (done, batch) in files.chunks(BATCH).enumerate() {
+            proceed(files.len() - done * BATCH)?;
+            self.parallel_io(batch.iter().collect(), |file| self.store.delete_with_checksum(file))?;
+        }
+        Ok(())
     }
 
     /// Checks a file that a table's metadata names. Whoever writes a table must not be able to

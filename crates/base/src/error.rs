@@ -149,6 +149,14 @@ impl<T, E: Into<Error>> Context<T> for Result<T, E> {
     }
 }
 
+/// Gives `None` for a failure that only says that something is not there.
+pub fn if_found<T>(result: Result<T>) -> Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        other => other.map(Some),
+    }
+}
+
 /// Runs library code on bytes we did not write. A panic in it fails that one job, as `Corrupt`.
 pub fn contain_panic<T>(job: impl FnOnce() -> Result<T>) -> Result<T> {
     catch_panic(job).unwrap_or_else(|text| Err(err!(Corrupt, "could not be decoded: {text}")))

@@ -24,8 +24,9 @@ use std::sync::Arc;
 
 use iceberg::{TableCreation, TableUpdate};
 
-use tarnfs_base::error::Result;
+use tarnfs_base::error::{Result, bail};
 use tarnfs_base::store::Location;
+use tarnfs_table::WriteBase;
 
 pub use commit_status::CommitStatus;
 pub use connect::connect;
@@ -52,6 +53,17 @@ pub trait Catalog: Send + Sync {
 
     /// Creates an Iceberg table, or fails with `AlreadyExists`.
     fn create(&self, path: &[String], table: TableCreation) -> Result<Arc<dyn MetadataPointer>>;
+
+    /// The free directory in which to create a Hudi or Delta table, or `AlreadyExists`.
+    fn place(&self, _path: &[String]) -> Result<Location> {
+        bail!(Unsupported, "an Iceberg REST catalog holds only Iceberg tables")
+    }
+
+    /// Brings the catalog's own record of a Hudi or Delta table up to date, or makes it if the table
+    /// `is_new`. It asks nothing of the catalog while there is nothing to tell.
+    fn register(&self, _path: &[String], _table: &dyn WriteBase, _is_new: bool) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// The place that says which metadata file of an Iceberg table is current.

@@ -7,9 +7,9 @@ use iceberg::TableCreation;
 
 use tarnfs_base::env::Env;
 use tarnfs_base::error::{Result, bail};
-use tarnfs_base::store::{DirectoryListing, Location};
+use tarnfs_base::store::{ConditionalWrites, DirectoryListing, Location};
 
-use crate::hadoop::{self, ConditionalWrites, PathPointer};
+use crate::hadoop::{self, PathPointer};
 use crate::{Catalog, CatalogEntry, MetadataPointer, metadata_name};
 
 pub struct PathCatalog {
@@ -96,6 +96,14 @@ impl Catalog for PathCatalog {
         path: &[String],
         mut table: TableCreation,
     ) -> Result<Arc<dyn MetadataPointer>> {
+        let directory = self.place(path)?;
+        table.location = Some(directory.to_string());
+        let pointer = self.pointer(directory);
+        pointer.create(table)?;
+        Ok(pointer)
+    }
+
+    fn place(&self, path: &[String]) -> Result<Location> {
         let Some(directory) = self.locate(path) else {
             bail!(Invalid, "a table's name cannot be empty, hold a slash or start with a dot");
         };
@@ -120,10 +128,7 @@ impl Catalog for PathCatalog {
         if listing.directories.iter().any(|name| is_shown(name) && name != "metadata") {
             bail!(AlreadyExists, "{directory} already holds other directories");
         }
-        table.location = Some(directory.to_string());
-        let pointer = self.pointer(directory);
-        pointer.create(table)?;
-        Ok(pointer)
+        Ok(directory)
     }
 }
 

@@ -2,99 +2,158 @@
 //!
 //! A Delta table is a log of numbered commits, each of which adds and removes Parquet files. The
 //! `delta_kernel` library replays that log (`kernel`), and each data file that it lists becomes a
-//! slice, whose dead rows are those of the file's deletion vector (`read`).
+//! slice, whose dead rows are those of the file's deletion vector (`read`). A snapshot's id is its
+//! version. Commits that come later are applied to the files already known.
 //!
-//! A snapshot's id is its version. Only the list of versions is read here, since the kernel has
-//! no cheap way to give every version's time and operation.
+//! A commit is the next file of the log, created only if it is absent (`write`). `upkeep` alters the
+//! table, restores it, and deletes what has expired, each by a commit of its own.
 
+mod actions;
+mod definition;
 mod kernel;
 mod read;
 mod schema;
+mod upkeep;
+mod write;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use delta_kernel::SnapshotRef;
-
 use tarnfs_base::env::Env;
-use tarnfs_base::error::{Result, bail, contain_panic, err};
-use tarnfs_base::memory::memo_key;
-use tarnfs_base::properties::Properties;
+use tarnfs_base::error::{Result, bail, err};
 use tarnfs_base::store::Location;
 use tarnfs_table::{
-    Contents, Description, FormerContents, Selection, Snapshot, Table, TableFormat, ViewOrigin,
-    WriterZone,
+    Contents, Description, FormerContents, KEY, ORDERING, Selection, Snapshot, Table, TableFormat,
+    ViewOrigin, Writable, WriterZone, tags,
 };
 
+pub use self::upkeep::create;
+
+use self::actions::{Commit, DeltaNote};
+use self::definition::DeltaDefinition;
 use self::kernel::LogEngine;
 use self::read::history::{self, DeltaVersion};
-use self::read::{files, vacuum};
-use self::schema::DeltaColumns;
-use crate::kernel::kernel_error;
+use self::read::vacuum;
+use self::write::DeltaHead;
 
-// The version's id, and the zone that the newest version's properties name.
-memo_key!(ContentsKey(&'a str, Option<WriterZone>) => Contents);
-memo_key!(ZoneKey(&'a str) => Option<WriterZone>);
+pub fn open(env: Arc<Env>, root: Location) -> Result<Arc<dyn Writable>> {
+    Ok(Arc::new(DeltaHead::new(DeltaTable::load(env, root, &[])?)))
+}
 
-pub fn open(env: Arc<Env>, root: Location) -> Result<Arc<dyn Table>> {
-    Ok(Arc::new(DeltaTable::load(env, root, &[])?))
+/// A table's properties, for less than it costs to open it.
+pub fn properties(env: &Arc<Env>, root: &Location) -> Result<BTreeMap<String, String>> {
+    let newest = LogEngine::new(env, root).replay(None)?;
+    Ok(newest.metadata_configuration().clone().into_iter().collect())
 }
 
 struct DeltaTable {
     env: Arc<Env>,
-    engine: LogEngine,
     description: Description,
+    definition: Arc<DeltaDefinition>,
     /// Never empty, and with no gaps.
-    versions: Vec<DeltaVersion>,
+    versions: Vec<Arc<DeltaVersion>>,
+    /// When each of `versions` became current.
+    times_ms: Vec<i64>,
+    /// Those of `versions` that have not expired.
     snapshots: Vec<Snapshot>,
-    newest: SnapshotRef,
+    /// That of tarnfs's last commit.
+    note: DeltaNote,
 }
 
 impl DeltaTable {
-    fn load(env: Arc<Env>, root: Location, known: &[DeltaVersion]) -> Result<Self> {
+    /// Another writer may clean the log while it is being read, so a failure is tried again for as
+    /// long as the log's first file keeps changing.
+    fn load(env: Arc<Env>, root: Location, known: &[Arc<DeltaVersion>]) -> Result<Self> {
+        let mut first_at_last_failure = None;
+        loop {
+            let error = match Self::load_once(env.clone(), root.clone(), known) {
+                Err(error) if !error.may_pass() => error,
+                loaded => return loaded,
+            };
+            let log = env.store.list(&root.join("_delta_log"))?.files;
+            let first = log.iter().find_map(|file| history::number_of(&file.location));
+            if first <= std::mem::replace(&mut first_at_last_failure, first) {
+                return Err(error);
+            }
+        }
+    }
+
+    fn load_once(env: Arc<Env>, root: Location, known: &[Arc<DeltaVersion>]) -> Result<Self> {
         let versions = history::read(&env, &root, known)?;
-        let engine = LogEngine::new(&env, &root)?;
-        let newest = replay(&engine, &root, versions.last().map_or(0, |last| last.number))?;
-        let columns = DeltaColumns::new(&newest)?;
-        let version = newest.table_configuration().protocol().min_reader_version();
+        let newest = LogEngine::new(&env, &root).replay(versions.last().map(|last| last.number))?;
+        let definition = DeltaDefinition::of(newest.table_configuration())?;
+        Ok(Self::new(env, root, Arc::new(definition), versions))
+    }
+
+    fn new(
+        env: Arc<Env>,
+        root: Location,
+        definition: Arc<DeltaDefinition>,
+        versions: Vec<Arc<DeltaVersion>>,
+    ) -> Self {
+        let properties = definition.metadata.configuration.clone();
+        let key = properties.get(KEY).into_iter().flat_map(|names| names.split(','));
         let description = Description {
             format: TableFormat::Delta,
-            format_version: version.unsigned_abs(),
+            format_version: definition.protocol.min_reader_version,
             location: root,
-            schema: columns.schema,
-            key: Vec::new(),
-            ordering: None,
-            partitioning: columns.partitions.iter().map(|column| column.field.name.clone()).collect(),
-            properties: newest.metadata_configuration().clone().into_iter().collect(),
-            read_only: Some(
-                "tarnfs only reads Delta tables; `tarnfs create --from` makes a copy that it can write".into(),
-            ),
+            schema: definition.columns.schema.clone(),
+            key: key.filter(|name| !name.is_empty()).map(str::to_owned).collect(),
+            ordering: properties.get(ORDERING).cloned(),
+            partitioning: definition
+                .columns
+                .partitions
+                .iter()
+                .map(|it| it.field.name.clone())
+                .collect(),
+            read_only: write::refusal(&definition),
+            properties,
         };
-        Ok(Self {
-            env,
-            engine,
-            description,
-            snapshots: history::snapshots(&versions),
-            versions,
-            newest,
-        })
+        let note =
+            versions.iter().rev().find_map(|version| version.note.clone()).unwrap_or_default();
+        let tagged: Vec<_> = tags::of(&description.properties).map(|(_, id)| id).collect();
+        let is_kept =
+            |number: u64| number >= note.expired_before || tagged.contains(&number.to_string());
+        let times_ms = history::rising_times(&versions);
+        let kept = versions.iter().zip(&times_ms).filter(|(version, _)| is_kept(version.number));
+        let snapshots = kept.map(|(version, time_ms)| version.snapshot(*time_ms)).collect();
+        Self { env, description, definition, versions, times_ms, snapshots, note }
     }
 
-    fn named_zone(&self) -> Result<Option<WriterZone>> {
-        Ok(Properties::new(&self.description.properties).time_zone()?.map(WriterZone::Named))
+    /// The table as it is now, if anything was committed since this version was read.
+    fn reload(&self) -> Result<Option<Self>> {
+        let (env, root) = (&self.env, self.root());
+        let added = match history::read_later(env, root, &self.versions)? {
+            Some(added) if added.is_empty() => return Ok(None),
+            added => added,
+        };
+        let commits = added.iter().flatten().map(|version| Commit::read(env, root, version));
+        let redefines = commits.collect::<Result<Vec<_>>>()?.iter().any(|commit| commit.redefines);
+        Ok(Some(match added.filter(|_| !redefines) {
+            Some(added) => {
+                let versions = [&self.versions[..], &added].concat();
+                Self::new(env.clone(), root.clone(), self.definition.clone(), versions)
+            }
+            None => Self::load(env.clone(), root.clone(), &self.versions)?,
+        }))
     }
 
-    fn list_files(&self, number: u64) -> Result<(Contents, Option<WriterZone>)> {
-        let (root, zone) = (&self.description.location, self.named_zone()?);
-        let is_newest = number == self.newest.version();
-        let snapshot =
-            if is_newest { self.newest.clone() } else { replay(&self.engine, root, number)? };
-        contain_panic(|| files::list(&self.env, root, &self.engine, snapshot, zone))
+    fn root(&self) -> &Location {
+        &self.description.location
     }
-}
 
-fn replay(engine: &LogEngine, root: &Location, version: u64) -> Result<SnapshotRef> {
-    let builder = delta_kernel::Snapshot::builder_for(kernel::directory_url(root)?);
-    contain_panic(|| builder.at_version(version).build(engine).map_err(kernel_error))
+    fn newest(&self) -> &DeltaVersion {
+        &self.versions[self.versions.len() - 1]
+    }
+
+    /// The place in `versions` of a snapshot that has not expired.
+    fn place_of(&self, id: &str) -> Result<usize> {
+        let number = self.snapshots.iter().rfind(|it| it.id == id).and(id.parse::<u64>().ok());
+        let place = number.and_then(|number| number.checked_sub(self.versions[0].number));
+        place
+            .map(|at| at as usize)
+            .ok_or_else(|| err!(NotFound, "the log no longer has that version"))
+    }
 }
 
 impl Table for DeltaTable {
@@ -106,63 +165,47 @@ impl Table for DeltaTable {
         &self.snapshots
     }
 
+    /// A tagged version outlives those after it, and must not answer for them.
+    fn as_of(&self, time_ms: i64) -> Option<&Snapshot> {
+        let current =
+            self.times_ms.partition_point(|began_ms| *began_ms <= time_ms).checked_sub(1)?;
+        self.snapshots.iter().rfind(|snapshot| snapshot.time_ms == self.times_ms[current])
+    }
+
     fn readable_snapshots(&self) -> Result<Vec<&Snapshot>> {
-        let whole = vacuum::whole_versions(&self.env, &self.description.location, &self.versions)?;
-        Ok(self.snapshots.iter().zip(whole).filter_map(|(it, whole)| whole.then_some(it)).collect())
+        let first = self.snapshots.first().map_or(Ok(0), |first| self.place_of(&first.id))?;
+        let whole = vacuum::whole_versions(&self.env, self.root(), &self.versions[first..])?;
+        let is_whole = |snapshot: &&Snapshot| {
+            self.times_ms[first..].binary_search(&snapshot.time_ms).is_ok_and(|at| whole[at])
+        };
+        Ok(self.snapshots.iter().filter(is_whole).collect())
     }
 
     fn writer_zone(&self) -> Result<Option<WriterZone>> {
-        let Some(newest) = self.versions.last() else { return Ok(None) };
-        if !DeltaColumns::new(&self.newest)?.partitions.iter().any(|column| column.has_zone()) {
+        if !self.definition.columns.partitions.iter().any(|column| column.has_zone()) {
             return Ok(None);
         }
-        let find = || Ok((self.list_files(newest.number)?.1, 0));
-        Ok(*self.env.memory.memo(&ZoneKey(&newest.id()), find)?)
+        Ok(Some(self.current_files()?.zone))
     }
 
     fn contents(&self, selection: &Selection) -> Result<Arc<Contents>> {
-        let number = match selection {
-            Selection::Current => Some(self.newest.version()),
-            Selection::Snapshot(id) => id.parse().ok(),
+        let files = match selection {
+            Selection::Current => self.current_files()?,
+            Selection::Snapshot(id) => self.files_at(self.place_of(id)?)?,
             Selection::ReadOptimized => {
                 bail!(NotFound, "only Hudi tables have a read-optimized form")
             }
         };
-        let version = self.versions.iter().rfind(|version| Some(version.number) == number);
-        let version =
-            version.ok_or_else(|| err!(NotFound, "the log no longer has that version"))?;
-        let (id, number) = (version.id(), version.number);
-        self.env.memory.memo(&ContentsKey(&id, self.named_zone()?), || {
-            let (root, (contents, _)) = (&self.description.location, self.list_files(number)?);
-            // A slice is mostly its path and its partition values.
-            let weight =
-                contents.slices.len() * (320 + root.as_str().len() + 128 * contents.levels.len());
-            Ok((contents, weight))
-        })
+        Ok(files.contents.clone())
     }
 
     fn former(&self, since_ms: i64, _origin: Option<ViewOrigin>) -> FormerContents<'_> {
-        let commits = self.versions.iter().zip(&self.snapshots).skip(1).rev();
-        let recent = commits.take_while(move |(_, snapshot)| snapshot.time_ms >= since_ms);
-        Box::new(recent.filter_map(|(version, _)| {
-            let before = || self.contents(&Selection::Snapshot((version.number - 1).to_string()));
-            version
-                .only_adds(&self.env)
-                .and_then(|adds| (!adds).then(before).transpose())
-                .transpose()
+        let recent =
+            (1..self.versions.len()).rev().take_while(move |at| self.times_ms[*at] >= since_ms);
+        Box::new(recent.filter_map(|at| {
+            let before = || Ok(self.files_at(at - 1)?.contents.clone());
+            let only_adds = self.versions[at].only_adds(&self.env);
+            only_adds.and_then(|adds| (!adds).then(before).transpose()).transpose()
         }))
-    }
-
-    /// Looks for the next commit, and checks that the last is still there: if it is not, the
-    /// table was replaced, or its log was cleaned past it.
-    fn newer(&self) -> Result<Option<Arc<dyn Table>>> {
-        let (store, root) = (&self.env.store, &self.description.location);
-        if let Some(last) = self.versions.last()
-            && !store.exists(&history::commit_file(root, last.number + 1))?
-            && store.head(&last.file.location).is_ok_and(|file| history::is_same(&file, &last.file))
-        {
-            return Ok(None);
-        }
-        Ok(Some(Arc::new(Self::load(self.env.clone(), root.clone(), &self.versions)?)))
     }
 }

@@ -3,13 +3,15 @@
 //! A column's physical name never changes, even when column mapping is turned on or the column is
 //! renamed, so its id is a hash of its physical path. In `id` mode the table's own ids are used.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use chrono::NaiveDateTime;
 use delta_kernel::expressions::Scalar;
+use delta_kernel::schema as delta;
 use delta_kernel::schema::DataType;
+use delta_kernel::table_configuration::TableConfiguration;
 use delta_kernel::table_features::ColumnMappingMode;
-use delta_kernel::{Snapshot, schema as delta};
 use iceberg::spec::{
     ListType, Literal, MapType, NestedField, NestedFieldRef, PrimitiveType, SchemaRef, StructType,
     Type,
@@ -25,7 +27,15 @@ use tarnfs_table::parquet_file::{Mapping, StoredNames};
 const MICROS_A_DAY: i64 = 86_400_000_000;
 
 pub struct DeltaColumns {
+    /// As readers see it, with every column optional.
     pub schema: SchemaRef,
+    /// The same columns as the table declares them: required or not, and with their comments.
+    pub declared: SchemaRef,
+    /// The same again under the names and ids that they have in files.
+    pub stored: SchemaRef,
+    /// The stored type of each `byte` and `short`, by its id in `stored`.
+    pub narrow: HashMap<i32, arrow::datatypes::DataType>,
+    pub is_mapped: bool,
     pub mapping: Mapping,
     pub partitions: Vec<PartitionColumn>,
     /// The physical names of the top-level columns that hold a time with a zone.
@@ -40,12 +50,15 @@ pub struct PartitionColumn {
 }
 
 impl DeltaColumns {
-    pub fn new(snapshot: &Snapshot) -> Result<Self> {
-        let (table, delta) = (snapshot.table_configuration(), snapshot.schema());
-        let mode = table.column_mapping_mode();
-        let mut converter =
-            DeltaSchemaConverter { mode, ids: FieldIds::default(), names: StoredNames::new() };
-        let fields = converter.fields("", &delta)?;
+    pub fn new(table: &TableConfiguration) -> Result<Self> {
+        let (mode, delta) = (table.column_mapping_mode(), table.logical_schema());
+        let convert = |spelling| -> Result<_> {
+            let (ids, names, narrow) = Default::default();
+            let mut converter = DeltaSchemaConverter { mode, spelling, ids, names, narrow };
+            Ok((converter.fields("", &delta)?, converter))
+        };
+        let (fields, converter) = convert(Spelling::Shown)?;
+        let (stored, DeltaSchemaConverter { narrow, .. }) = convert(Spelling::Stored)?;
         let partition = |name: &String| {
             let mut columns = fields.iter().zip(delta.fields());
             let found = columns.find(|(field, _)| field.name.eq_ignore_ascii_case(name));
@@ -69,7 +82,16 @@ impl DeltaColumns {
         };
         let timestamps = delta.fields().filter(|field| *field.data_type() == DataType::TIMESTAMP);
         let timestamps = timestamps.map(|field| field.physical_name(mode).to_owned()).collect();
-        Ok(Self { schema: identified_schema(fields)?, mapping, partitions, timestamps })
+        Ok(Self {
+            schema: identified_schema(fields)?,
+            declared: identified_schema(convert(Spelling::Declared)?.0)?,
+            stored: identified_schema(stored)?,
+            narrow,
+            is_mapped: mode != ColumnMappingMode::None,
+            mapping,
+            partitions,
+            timestamps,
+        })
     }
 }
 
@@ -142,8 +164,18 @@ impl PartitionColumn {
     }
 }
 
+/// Which of the schemas of [`DeltaColumns`] to make.
+#[derive(Clone, Copy, PartialEq)]
+enum Spelling {
+    Shown,
+    Declared,
+    Stored,
+}
+
 struct DeltaSchemaConverter {
     mode: ColumnMappingMode,
+    spelling: Spelling,
+    narrow: HashMap<i32, arrow::datatypes::DataType>,
     ids: FieldIds,
     names: StoredNames,
 }
@@ -153,34 +185,63 @@ impl DeltaSchemaConverter {
         let field = |field: &delta::StructField| {
             let physical = field.physical_name(self.mode);
             let path = format!("{parent}\0{}", physical.to_lowercase());
-            let own = field.column_mapping_id().filter(|_| self.mode == ColumnMappingMode::Id);
+            let is_stored = self.spelling == Spelling::Stored;
+            let own = field.column_mapping_id().filter(|_| match self.mode {
+                ColumnMappingMode::Id => true,
+                ColumnMappingMode::Name => is_stored,
+                ColumnMappingMode::None => false,
+            });
             let id =
                 own.and_then(|id| id.try_into().ok()).unwrap_or_else(|| self.ids.assign(&path));
             self.names.insert(id, vec![physical.to_owned()]);
             let of = self
-                .convert(&path, field.data_type())
+                .convert(id, &path, field.data_type())
                 .context(format_args!("column {}", field.name()))?;
-            Ok(NestedField::optional(id, field.name(), of).into())
+            let name = if is_stored { physical } else { field.name() };
+            let comment =
+                field.metadata().get("comment").filter(|_| self.spelling == Spelling::Declared);
+            let field = NestedField::new(id, name, of, self.is_required(field.is_nullable()));
+            Ok(NestedField { doc: comment.map(ToString::to_string), ..field }.into())
         };
         of.fields().map(field).collect()
     }
 
-    fn part(&mut self, parent: &str, name: &str, of: &DataType) -> Result<NestedFieldRef> {
-        let path = format!("{parent}\0{name}");
-        Ok(NestedField::new(self.ids.assign(&path), name, self.convert(&path, of)?, name == "key")
-            .into())
+    fn is_required(&self, is_nullable: bool) -> bool {
+        !is_nullable && self.spelling != Spelling::Shown
     }
 
-    fn convert(&mut self, path: &str, of: &DataType) -> Result<Type> {
+    fn part(
+        &mut self,
+        parent: &str,
+        name: &str,
+        of: &DataType,
+        is_nullable: bool,
+    ) -> Result<NestedFieldRef> {
+        let path = format!("{parent}\0{name}");
+        let (id, is_required) =
+            (self.ids.assign(&path), name == "key" || self.is_required(is_nullable));
+        Ok(NestedField::new(id, name, self.convert(id, &path, of)?, is_required).into())
+    }
+
+    fn convert(&mut self, id: i32, path: &str, of: &DataType) -> Result<Type> {
+        use arrow::datatypes::DataType::{Int8, Int16};
+        let narrow = [(DataType::BYTE, Int8), (DataType::SHORT, Int16)].into_iter();
+        self.narrow.extend(narrow.filter(|(named, _)| named == of).map(|(_, stored)| (id, stored)));
         Ok(match of {
             DataType::Primitive(of) => primitive(of)?.into(),
             DataType::Struct(fields) => Type::Struct(StructType::new(self.fields(path, fields)?)),
-            DataType::Array(array) => {
-                Type::List(ListType::new(self.part(path, "element", array.element_type())?))
-            }
+            DataType::Array(array) => Type::List(ListType::new(self.part(
+                path,
+                "element",
+                array.element_type(),
+                array.contains_null(),
+            )?)),
             DataType::Map(map) => {
-                let key = self.part(path, "key", map.key_type())?;
-                Type::Map(MapType::new(key, self.part(path, "value", map.value_type())?))
+                let key = self.part(path, "key", map.key_type(), false)?;
+                Type::Map(MapType::new(
+                    key,
+                    self.part(path, "value", map.value_type(), map.value_contains_null())?,
+                ))
             }
             DataType::Variant(_) => bail!(Unsupported, "the variant type is not supported"),
         })

@@ -1,25 +1,28 @@
-//! What the timeline's files say: the files and schema of a commit, the files that a clean
-//! removes, and when archived commits completed.
+//! What the timeline's files say: the files and schema of a commit, and the files that a
+//! compaction, a clustering or a clean will take.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use arrow::array::AsArray;
-use iceberg::spec::{NestedField, PrimitiveType, Schema};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
 
 use tarnfs_base::env::Env;
-use tarnfs_base::error::{Context, ErrorKind, Result, bail};
+use tarnfs_base::error::{Context, Result, bail};
 use tarnfs_base::store::Location;
-use tarnfs_table::parquet_file::{Mapping, RowFilter, StoredFile};
+use tarnfs_table::{CommitNote, GroupId, Snapshot};
 
 use crate::read::listing::DataFileName;
 use crate::schema::version_id;
+use crate::timeline::CompletedWrite;
 use crate::wire::avro;
 
 /// The Avro fields that the types here have. Leaving out the others keeps large commits small.
-const FIELDS: [&str; 14] = [
+const FIELDS: [&str; 18] = [
+    "operations",
+    "slices",
+    "fileId",
+    "partitionPath",
     "clusteringPlan",
     "inputGroups",
     "partitionToWriteStats",
@@ -51,6 +54,25 @@ struct ExtraMetadata {
     schema: Option<Arc<str>>,
     #[serde(deserialize_with = "version_of")]
     latest_schema: Option<i64>,
+    #[serde(deserialize_with = "note_of")]
+    tarnfs: Option<CommitNote>,
+    #[serde(flatten, deserialize_with = "checkpoints_of")]
+    checkpoints: BTreeMap<String, String>,
+}
+
+fn note_of<'de, D: Deserializer<'de>>(text: D) -> Result<Option<CommitNote>, D::Error> {
+    let text = Option::<String>::deserialize(text)?;
+    text.map(|text| serde_json::from_str(&text)).transpose().map_err(serde::de::Error::custom)
+}
+
+fn checkpoints_of<'de, D: Deserializer<'de>>(
+    entries: D,
+) -> Result<BTreeMap<String, String>, D::Error> {
+    let entries = BTreeMap::<String, Option<String>>::deserialize(entries)?.into_iter();
+    Ok(entries
+        .filter(|(key, _)| key.contains("checkpoint"))
+        .filter_map(|(key, value)| Some((key, value?)))
+        .collect())
 }
 
 /// Keeps only the version of a schema that is given as text, since its history has the rest.
@@ -88,6 +110,29 @@ impl CommitMetadata {
             bail!(Unsupported, "{file} adds {path}, which is not named as Hudi's own files are");
         }
         Ok(commit)
+    }
+
+    pub fn parse(bytes: &[u8]) -> Result<Self> {
+        parse(bytes, &FIELDS)
+    }
+
+    /// What tarnfs recorded, if the commit is its own.
+    pub fn note(&self) -> Option<&CommitNote> {
+        self.extra_metadata.as_ref()?.tarnfs.as_ref()
+    }
+
+    /// The snapshot that it made, with no parent.
+    pub fn snapshot(&self, write: &CompletedWrite, time_ms: i64) -> Snapshot {
+        let operation = self.operation().unwrap_or_else(|| write.action.clone());
+        let id = write.instant.clone();
+        let plain =
+            Snapshot { id, parent: None, time_ms, operation, counts: None, sources: Vec::new() };
+        self.note().into_iter().fold(plain, |snapshot, note| note.describe(snapshot))
+    }
+
+    /// How far a streaming job had read its source, if the commit says.
+    pub fn checkpoints(&self) -> Option<&BTreeMap<String, String>> {
+        Some(&self.extra_metadata.as_ref()?.checkpoints).filter(|entries| !entries.is_empty())
     }
 
     /// Shares its schema with an earlier commit that has the same, as nearly all do.
@@ -157,7 +202,37 @@ struct ClusteringPlan {
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct ClusteringGroup {
+    slices: Vec<PlannedGroup>,
     extra_metadata: BTreeMap<String, String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct PlannedGroup {
+    partition_path: String,
+    file_id: String,
+}
+
+impl PlannedGroup {
+    fn id(&self) -> GroupId {
+        GroupId { partition: self.partition_path.as_str().into(), id: self.file_id.as_str().into() }
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct CompactionPlan {
+    operations: Vec<PlannedGroup>,
+}
+
+impl CompactionPlan {
+    pub fn read(env: &Env, file: &Location) -> Result<Self> {
+        read(env, file)
+    }
+
+    pub fn groups(&self) -> Vec<GroupId> {
+        self.operations.iter().map(PlannedGroup::id).collect()
+    }
 }
 
 /// A bucket of the consistent-hashing index.
@@ -175,6 +250,12 @@ impl ReplacePlan {
     /// Whether it only moves rows, where an insert-overwrite changes them.
     pub fn is_clustering(&self) -> bool {
         self.clustering_plan.is_some()
+    }
+
+    /// The file groups that a clustering will retire.
+    pub fn groups(&self) -> Vec<GroupId> {
+        let inputs = self.clustering_plan.iter().flat_map(|plan| &plan.input_groups);
+        inputs.flat_map(|input| &input.slices).map(PlannedGroup::id).collect()
     }
 
     /// The file groups that a resize of the consistent-hashing index will make. Until it completes,
@@ -227,61 +308,18 @@ fn by_partition<T>(map: &Option<BTreeMap<String, Vec<T>>>) -> impl Iterator<Item
     partitions.flat_map(|(path, items)| items.iter().map(move |item| (path.as_str(), item)))
 }
 
-/// Commits are JSON before Hudi 1.0 and Avro since; an upgraded table has both.
 fn read<T: DeserializeOwned + Default>(env: &Env, file: &Location) -> Result<T> {
-    let bytes = env.store.get(file)?;
-    if bytes.is_empty() {
-        Ok(T::default())
+    parse(&env.store.get(file)?, &FIELDS).context(file)
+}
+
+/// Commits are JSON before Hudi 1.0 and Avro since; an upgraded table has both. Of Avro, only the
+/// `wanted` fields are kept, if any are named.
+pub fn parse<T: DeserializeOwned + Default>(bytes: &[u8], wanted: &[&str]) -> Result<T> {
+    Ok(if bytes.is_empty() {
+        T::default()
     } else if bytes.starts_with(tarnfs_base::avro::MAGIC) {
-        serde_json::from_value(avro::container(&bytes, &FIELDS).context(file)?).context(file)
+        serde_json::from_value(avro::container(bytes, wanted)?)?
     } else {
-        serde_json::from_slice(&bytes).context(file)
-    }
-}
-
-#[derive(Deserialize)]
-struct HistoryManifest {
-    files: Vec<HistoryFile>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct HistoryFile {
-    /// `FIRST_LAST_LEVEL.parquet`.
-    file_name: String,
-}
-
-/// Looks up when archived instants, given in order, completed. The history is Parquet files.
-pub fn archived_completions(
-    env: &Arc<Env>,
-    history: &Location,
-    instants: &[&str],
-) -> Result<HashMap<String, String>> {
-    let version = match env.store.get(&history.join("_version_")) {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(HashMap::new()),
-        version => version?,
-    };
-    let version: u64 = serde_json::from_slice(&version).context(history)?;
-    let manifest = history.join(&format!("manifest_{version}"));
-    let manifest: HistoryManifest =
-        serde_json::from_slice(&env.store.get(&manifest)?).context(manifest)?;
-    let column = |id, name| Arc::new(NestedField::required(id, name, PrimitiveType::String.into()));
-    let columns = [column(1, "instantTime"), column(2, "completionTime")];
-    let schema = Arc::new(Schema::builder().with_fields(columns).build()?);
-    let mut found = HashMap::new();
-    for name in manifest.files.iter().map(|file| file_name(&file.file_name)) {
-        let mut bounds = name.split('_');
-        let range = bounds.next()..=bounds.next();
-        if !instants.iter().any(|instant| range.contains(&Some(instant))) {
-            continue;
-        }
-        let file = StoredFile::open(env, &history.join(name), 0)?;
-        for batch in file.batches(&schema, &Mapping::Name(None), &[], RowFilter::All, None)? {
-            let batch = batch?;
-            let text = |index| batch.column(index).as_string::<i32>().iter().flatten();
-            let wanted = text(0).zip(text(1)).filter(|row| instants.binary_search(&row.0).is_ok());
-            found.extend(wanted.map(|(instant, completed)| (instant.into(), completed.into())));
-        }
-    }
-    Ok(found)
+        serde_json::from_slice(bytes)?
+    })
 }

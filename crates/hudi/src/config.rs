@@ -15,7 +15,14 @@ const VERSIONS: std::ops::RangeInclusive<u32> = 5..=9;
 /// Hudi 1.0: instants have completion times, and a log file belongs to one commit.
 const COMPLETION_TIMES: u32 = 8;
 
-#[derive(Clone, Debug, Default, Hash)]
+pub const PROPERTIES_FILE: &str = ".hoodie/hoodie.properties";
+pub const METADATA_PARTITIONS: &str = "hoodie.table.metadata.partitions";
+pub const HIVE_STYLE: &str = "hoodie.datasource.write.hive_style_partitioning";
+pub const URL_ENCODED: &str = "hoodie.datasource.write.partitionpath.urlencode";
+/// `table` where a key names one row in the whole table, and `partition` where one in each partition.
+pub const KEY_SCOPE: &str = "tarnfs.key-scope";
+
+#[derive(Clone, Debug, Default, Hash, PartialEq)]
 pub struct Config {
     pub version: u32,
     pub properties: BTreeMap<String, String>,
@@ -25,7 +32,7 @@ pub struct Config {
 
 impl Config {
     pub fn read(env: &Env, root: &Location) -> Result<Self> {
-        let bytes = match env.store.get(&root.join(".hoodie/hoodie.properties")) {
+        let bytes = match env.store.get(&root.join(PROPERTIES_FILE)) {
             // Hudi replaces the file by deleting it, and keeps a copy meanwhile.
             Err(missing) if missing.kind() == ErrorKind::NotFound => {
                 env.store.get(&root.join(".hoodie/hoodie.properties.backup")).map_err(|_| missing)
@@ -48,6 +55,12 @@ impl Config {
         };
         config.version = version;
         Ok(config)
+    }
+
+    /// With the settings that were given to tarnfs over those of the file.
+    pub fn with(mut self, settings: &BTreeMap<String, String>) -> Self {
+        self.properties.extend(settings.clone());
+        self
     }
 
     /// Refuses a table whose rows are not in Hudi's own Parquet files.
@@ -77,7 +90,7 @@ impl Config {
         self.get(name).map(|value| value.eq_ignore_ascii_case("true"))
     }
 
-    fn list(&self, name: &str) -> Vec<String> {
+    pub fn list(&self, name: &str) -> Vec<String> {
         let items = self.get(name).unwrap_or_default().split(',').map(str::trim);
         items.filter(|item| !item.is_empty()).map(str::to_owned).collect()
     }
@@ -101,12 +114,43 @@ impl Config {
         meta.join(self.get("hoodie.timeline.path").unwrap_or("timeline"))
     }
 
-    pub fn history(&self, root: &Location) -> Location {
+    pub fn archive(&self, root: &Location) -> Location {
+        if !self.has_completion_times() {
+            return self
+                .timeline(root)
+                .join(self.get("hoodie.archivelog.folder").unwrap_or("archived"));
+        }
         self.timeline(root).join(self.get("hoodie.timeline.history.path").unwrap_or("history"))
     }
 
     pub fn has_metadata_table(&self) -> bool {
-        self.list("hoodie.table.metadata.partitions").iter().any(|name| name == "files")
+        self.list(METADATA_PARTITIONS).iter().any(|name| name == "files")
+    }
+
+    pub fn is_merge_on_read(&self) -> bool {
+        self.get("hoodie.table.type") == Some("MERGE_ON_READ")
+    }
+
+    /// Only a global index keeps a key to one partition, and Hudi does not record a table's index.
+    pub fn has_key_per_partition(&self) -> bool {
+        self.get(KEY_SCOPE) != Some("table")
+    }
+
+    /// The key generator's class or type, in small letters and with no underscore.
+    pub fn key_generator(&self) -> String {
+        let name = self
+            .get("hoodie.table.keygenerator.class")
+            .or(self.get("hoodie.table.keygenerator.type"));
+        name.unwrap_or("simple")
+            .trim_start_matches("org.apache.hudi.keygen.")
+            .replace('_', "")
+            .to_lowercase()
+    }
+
+    /// A setting of the key generator that formats a time into the partition's path.
+    pub fn time_path_setting(&self, key: &str) -> Option<&str> {
+        let prefixes = ["hoodie", "hoodie.deltastreamer"].into_iter();
+        prefixes.filter_map(|prefix| self.get(&format!("{prefix}.keygen.timebased.{key}"))).next()
     }
 
     pub fn key(&self) -> Vec<String> {
@@ -121,12 +165,7 @@ impl Config {
     /// Each partition column, and whether the table says that paths spell its own values.
     pub fn partition_fields(&self) -> Vec<(String, bool)> {
         const PLAIN: [&str; 4] = ["simple", "complex", "globaldelete", "globalavrodelete"];
-        let class = self.get("hoodie.table.keygenerator.class");
-        let generator = match class.or(self.get("hoodie.table.keygenerator.type")) {
-            Some(name) => name.trim_start_matches("org.apache.hudi.keygen.").replace('_', ""),
-            None => PLAIN[0].to_owned(),
-        };
-        let plain = PLAIN.iter().any(|kind| generator.to_lowercase().starts_with(kind));
+        let plain = PLAIN.iter().any(|kind| self.key_generator().starts_with(kind));
         let verbatim = !self.splits_dates_at_dashes();
         let field = |field: String| match field.split_once(':') {
             Some((name, kind)) => {
@@ -152,6 +191,16 @@ fn java_properties(text: &str) -> BTreeMap<String, String> {
     let lines = text.lines().map(str::trim_start).filter(|line| !line.starts_with(['#', '!']));
     let pairs = lines.filter_map(|line| line.split_once('='));
     pairs.map(|(name, value)| (unescape(name.trim_end()), unescape(value.trim_start()))).collect()
+}
+
+/// One line as `java.util.Properties` stores it.
+pub fn property_line(name: &str, value: &str) -> String {
+    let escape = |unit: u16| match u8::try_from(unit).map(char::from) {
+        Ok(special @ ('\\' | ':' | '=' | '#' | '!')) => format!("\\{special}"),
+        Ok(plain @ ' '..='~') => plain.to_string(),
+        _ => format!("\\u{unit:04X}"),
+    };
+    format!("{name}={}\n", value.encode_utf16().map(escape).collect::<String>())
 }
 
 fn unescape(text: &str) -> String {
@@ -185,6 +234,7 @@ mod tests {
     fn java_escapes_are_undone() {
         let properties = java_properties("#a=1\nb = x\\:y\\=\\u00e9\\uD83D\\uDE00\\\\\n\n");
         assert_eq!(properties, BTreeMap::from([("b".to_owned(), "x:y=é😀\\".to_owned())]));
+        assert_eq!(java_properties(&property_line("b", &properties["b"])), properties);
     }
 
     #[test]

@@ -26,10 +26,7 @@ pub fn terms(config: &Config, schema: &Schema) -> Vec<String> {
 
 fn time_term(config: &Config, schema: &Schema, name: &str) -> Option<String> {
     use PrimitiveType::{Date, Long, Timestamp, Timestamptz};
-    let setting = |key: &str| {
-        let prefixes = ["hoodie", "hoodie.deltastreamer"].into_iter();
-        prefixes.filter_map(|it| config.get(&format!("{it}.keygen.timebased.{key}"))).next()
-    };
+    let setting = |key: &str| config.time_path_setting(key);
     let output = setting("output.dateformat").unwrap_or("yyyy-MM-dd");
     let (letters, period, seconds) = PERIODS.into_iter().find(|it| output.contains(it.0))?;
     match schema.field_by_name(name)?.field_type.as_primitive_type()? {

@@ -8,7 +8,8 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use iceberg::spec::{
-    ListType, MapType, NestedField, NestedFieldRef, PrimitiveType, SchemaRef, StructType, Type,
+    ListType, MapType, NestedField, NestedFieldRef, PrimitiveType, Schema, SchemaRef, StructType,
+    Type,
 };
 use serde_json::Value;
 
@@ -23,7 +24,7 @@ use crate::read::retype::HudiTypeRules;
 use crate::timeline::Timeline;
 use crate::wire::avro_schema::{AvroSchemaNode, AvroType};
 
-const HIDDEN: &str = "_hoodie_";
+pub const HIDDEN: &str = "_hoodie_";
 pub const RECORD_KEY: &str = "_hoodie_record_key";
 pub const OPERATION: &str = "_hoodie_operation";
 pub const IS_DELETED: &str = "_hoodie_is_deleted";
@@ -33,6 +34,27 @@ const MERGE_COLUMNS: [(&str, PrimitiveType); 3] = [
     (OPERATION, PrimitiveType::String),
     (IS_DELETED, PrimitiveType::Boolean),
 ];
+
+/// The columns that begin every stored record, with field ids that no column of a table has.
+pub const META_COLUMNS: [(i32, &str); 5] = [
+    (i32::MAX - 1011, "_hoodie_commit_time"),
+    (i32::MAX - 1012, "_hoodie_commit_seqno"),
+    (i32::MAX - 1013, RECORD_KEY),
+    (i32::MAX - 1014, "_hoodie_partition_path"),
+    (i32::MAX - 1015, "_hoodie_file_name"),
+];
+/// How many of those stay with a row when it is written again.
+pub const CARRIED_COLUMNS: usize = 3;
+
+pub fn meta_field((id, name): (i32, &str)) -> NestedFieldRef {
+    NestedField::optional(id, name, PrimitiveType::String.into()).into()
+}
+
+/// A schema with the first of the meta columns after its own.
+pub fn with_meta_columns(schema: &Schema, count: usize) -> Result<SchemaRef> {
+    let meta = META_COLUMNS.into_iter().take(count).map(meta_field);
+    Ok(Arc::new(schema.clone().into_builder().with_fields(meta).build()?))
+}
 
 pub struct HudiColumns {
     /// Every column is optional, since Hudi lets a later commit make it so.

@@ -4,14 +4,30 @@
 //! `INSTANT.ACTION.requested`, then `.inflight`, then `INSTANT.ACTION` or, from Hudi 1.0,
 //! `INSTANT_COMPLETION.ACTION`. Instants compare as text.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::hash::{Hash, Hasher};
 
 use chrono::{NaiveDateTime, TimeDelta};
 use xxhash_rust::xxh3::Xxh3;
 
-use tarnfs_base::store::ObjectInfo;
+use tarnfs_base::env::Env;
+use tarnfs_base::error::Result;
+use tarnfs_base::store::{Location, ObjectInfo};
 use tarnfs_table::WriterZone;
+
+const ACTIONS: [&str; 11] = [
+    "commit",
+    "deltacommit",
+    "replacecommit",
+    "compaction",
+    "logcompaction",
+    "clustering",
+    "clean",
+    "rollback",
+    "restore",
+    "savepoint",
+    "indexing",
+];
 
 /// A completed action that changed the table's files. Each is a snapshot.
 pub struct CompletedWrite {
@@ -28,8 +44,40 @@ pub struct Clean {
     pub done: bool,
 }
 
+/// What the name of one of the timeline's files says.
+#[derive(Clone, Copy)]
+pub struct InstantName<'a> {
+    pub instant: &'a str,
+    /// The instant itself where the timeline does not record completion times.
+    pub completed: &'a str,
+    pub action: &'a str,
+    pub state: ActionState,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum ActionState {
+    Requested,
+    Inflight,
+    Completed,
+}
+
+/// An action that has begun and not completed. A savepoint does not count.
+#[derive(Default)]
+pub struct PendingAction {
+    pub action: String,
+    pub requested: Option<ObjectInfo>,
+    pub inflight: Option<ObjectInfo>,
+}
+
 #[derive(Default)]
 pub struct Timeline {
+    /// The files of every action.
+    pub files: Vec<ObjectInfo>,
+    pub pending: BTreeMap<String, PendingAction>,
+    /// The instants of the writes that have a savepoint.
+    pub savepoints: BTreeSet<String>,
+    /// The latest time in any file's name.
+    pub latest: String,
     /// In the order in which they completed.
     pub writes: Vec<CompletedWrite>,
     pub cleans: BTreeMap<String, Clean>,
@@ -43,61 +91,108 @@ pub struct Timeline {
     pub replace_plans: BTreeMap<String, ObjectInfo>,
     /// When each write's request file was stored.
     requested_ms: HashMap<String, i64>,
-    unfinished: BTreeSet<String>,
     ranks: HashMap<String, usize>,
-    start: String,
+    /// The earliest instant that archival has not passed.
+    pub start: String,
+}
+
+impl<'a> InstantName<'a> {
+    pub fn parse(name: &'a str) -> Option<Self> {
+        let (times, rest) = name.split_once('.')?;
+        let (instant, completed) = times.split_once('_').unwrap_or((times, times));
+        let (action, state) = match rest.split_once('.') {
+            // An inflight commit has no action in its name.
+            None if rest == "inflight" => ("commit", ActionState::Inflight),
+            None => (rest, ActionState::Completed),
+            Some((action, "inflight")) => (action, ActionState::Inflight),
+            Some((action, "requested")) => (action, ActionState::Requested),
+            Some(_) => return None,
+        };
+        let is_known = is_instant(instant) && is_instant(completed) && ACTIONS.contains(&action);
+        is_known.then_some(Self { instant, completed, action, state })
+    }
+}
+
+impl PendingAction {
+    /// Whether it will add files to the table when it completes.
+    pub fn writes_files(&self) -> bool {
+        ["commit", "compaction", "clustering"].iter().any(|kind| self.action.ends_with(kind))
+    }
 }
 
 impl Timeline {
     pub fn new(files: Vec<ObjectInfo>) -> Self {
+        use ActionState::{Completed, Inflight, Requested};
         let mut timeline = Self::default();
-        let mut savepoints = BTreeSet::new();
-        for file in files {
-            let name = file.location.name().to_owned();
-            let Some((times, rest)) = name.split_once('.') else { continue };
-            let (instant, completed) = times.split_once('_').unwrap_or((times, times));
-            if !is_instant(instant) || !is_instant(completed) {
-                continue;
+        let mut finished = HashSet::new();
+        for file in &files {
+            let Some(name) = InstantName::parse(file.location.name()) else { continue };
+            let instant = || name.instant.to_owned();
+            timeline.files.push(file.clone());
+            if name.completed > timeline.latest.as_str() {
+                name.completed.clone_into(&mut timeline.latest);
             }
-            let instant = instant.to_owned();
-            if rest.ends_with("requested") {
-                timeline.requested_ms.insert(instant.clone(), file.modified_ms);
+            if name.state == Requested {
+                timeline.requested_ms.insert(instant(), file.modified_ms);
             }
-            if ["replacecommit.requested", "clustering.requested"].contains(&rest) {
-                timeline.replace_plans.insert(instant.clone(), file.clone());
+            if name.state == Completed && name.action != "savepoint" {
+                finished.insert(name.instant);
             }
-            match rest {
-                "commit" | "deltacommit" | "replacecommit" => {
-                    let (completed, action) = (completed.to_owned(), rest.to_owned());
+            match (name.action, name.state) {
+                ("commit" | "deltacommit" | "replacecommit", Completed) => {
+                    let (completed, action) = (name.completed.to_owned(), name.action.to_owned());
+                    let (instant, file) = (instant(), file.clone());
                     timeline.writes.push(CompletedWrite { instant, completed, action, file });
                 }
-                "clean" => timeline.cleans.entry(instant).or_default().done = true,
-                "clean.requested" => timeline.cleans.entry(instant).or_default().plan = Some(file),
-                "rollback" | "restore" => _ = timeline.undoings.insert(instant),
-                "savepoint" => _ = savepoints.insert(instant),
-                "commit.requested" | "deltacommit.requested" | "replacecommit.requested" => {
-                    timeline.overtaken.insert(instant.clone());
-                    timeline.unfinished.insert(instant);
+                ("replacecommit" | "clustering", Requested) => {
+                    timeline.replace_plans.insert(instant(), file.clone());
                 }
-                _ if is_unfinished_write(rest) => _ = timeline.unfinished.insert(instant),
+                ("clean", Completed) => timeline.cleans.entry(instant()).or_default().done = true,
+                ("clean", Requested) => {
+                    timeline.cleans.entry(instant()).or_default().plan = Some(file.clone())
+                }
+                ("rollback" | "restore", Completed) => _ = timeline.undoings.insert(instant()),
+                ("savepoint", Completed) => _ = timeline.savepoints.insert(instant()),
                 _ => {}
             }
         }
-        timeline.order(&savepoints);
+        for file in &files {
+            let name = InstantName::parse(file.location.name());
+            let name = name.filter(|it| it.action != "savepoint" && !finished.contains(it.instant));
+            let Some(name) = name else { continue };
+            let pending = timeline.pending.entry(name.instant.to_owned()).or_default();
+            name.action.clone_into(&mut pending.action);
+            let slot =
+                if name.state == Inflight { &mut pending.inflight } else { &mut pending.requested };
+            *slot = Some(file.clone());
+        }
+        timeline.order();
         timeline
     }
 
-    fn order(&mut self, savepoints: &BTreeSet<String>) {
+    /// Reads only the names of a timeline's files, which on a disk is much quicker than a listing.
+    pub fn of_names(env: &Env, directory: &Location) -> Result<Self> {
+        let file =
+            |name: String| ObjectInfo { location: directory.join(&name), size: 0, modified_ms: 0 };
+        Ok(Self::new(env.store.names(directory)?.into_iter().map(file).collect()))
+    }
+
+    fn order(&mut self) {
         self.writes.sort_by(|a, b| (&a.completed, &a.instant).cmp(&(&b.completed, &b.instant)));
         // A retried completion can leave two files for one instant.
         self.writes.retain(|write| {
             let rank = self.ranks.len();
             *self.ranks.entry(write.instant.clone()).or_insert(rank) == rank
         });
-        self.unfinished.retain(|instant| !self.ranks.contains_key(instant));
         let last = self.writes.last().map_or("", |write| &write.instant);
-        self.overtaken.retain(|at| self.unfinished.contains(at) && at.as_str() < last);
-        let saved = |write: &CompletedWrite| savepoints.contains(&write.instant);
+        let is_overtaken = |(instant, pending): &(&String, &PendingAction)| {
+            pending.action.ends_with("commit")
+                && pending.requested.is_some()
+                && instant.as_str() < last
+        };
+        self.overtaken =
+            self.pending.iter().filter(is_overtaken).map(|(instant, _)| instant.clone()).collect();
+        let saved = |write: &CompletedWrite| self.savepoints.contains(&write.instant);
         self.unbroken_from = self.writes.iter().position(|write| !saved(write)).unwrap_or(0);
         let instants = self.writes.iter().skip(self.unbroken_from).map(|write| &write.instant);
         self.start = instants.min().cloned().unwrap_or_default();
@@ -118,7 +213,7 @@ impl Timeline {
     pub fn is_archived(&self, instant: &str) -> bool {
         instant < self.start.as_str()
             && !self.ranks.contains_key(instant)
-            && !self.unfinished.contains(instant)
+            && !self.pending.get(instant).is_some_and(PendingAction::writes_files)
     }
 
     /// The first snapshot that shows what an instant wrote; `None` if it was not committed.
@@ -134,7 +229,7 @@ impl Timeline {
         let overlaps =
             earlier.writes.last().is_some_and(|last| self.write(&last.instant).is_some());
         overlaps
-            && earlier.unfinished.iter().all(|instant| !self.is_archived(instant))
+            && earlier.pending.keys().all(|instant| !self.is_archived(instant))
             && self.undoings.is_subset(&earlier.undoings)
             && self.cleans.values().all(|clean| clean.plan.is_some())
     }
@@ -146,22 +241,25 @@ impl Timeline {
             (file.location.name(), file.size, file.modified_ms).hash(&mut hasher);
         }
         self.cleans.iter().for_each(|(instant, clean)| (instant, clean.done).hash(&mut hasher));
-        (&self.undoings, &self.overtaken, self.unbroken_from).hash(&mut hasher);
+        (&self.undoings, &self.overtaken, self.unbroken_from, &self.savepoints).hash(&mut hasher);
         hasher.finish()
+    }
+
+    /// Whether no clean or archival has begun or moved on since an earlier listing.
+    pub fn has_kept_files_of(&self, earlier: &Self) -> bool {
+        let is_known = |(instant, clean): (&String, &Clean)| {
+            earlier
+                .cleans
+                .get(instant)
+                .is_some_and(|known| known.plan.is_some() || clean.plan.is_none())
+        };
+        (self.start == earlier.start || earlier.start.is_empty())
+            && self.cleans.iter().all(is_known)
     }
 }
 
 pub fn is_instant(text: &str) -> bool {
     !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit())
-}
-
-fn is_unfinished_write(suffix: &str) -> bool {
-    let action = suffix.strip_suffix("requested").or(suffix.strip_suffix("inflight"));
-    // An inflight commit has no action in its name.
-    action.is_some_and(|action| {
-        action.is_empty()
-            || ["commit.", "compaction.", "clustering."].iter().any(|kind| action.ends_with(kind))
-    })
 }
 
 /// The time that an instant spells. Before Hudi 0.10 it had no milliseconds.
@@ -178,8 +276,6 @@ pub fn time_ms(instant: &str, zone: WriterZone) -> Option<i64> {
 
 #[cfg(test)]
 mod tests {
-    use tarnfs_base::store::Location;
-
     use super::*;
 
     fn timeline(names: &str) -> Timeline {

@@ -14,7 +14,7 @@ mod ownership;
 mod read;
 #[cfg(test)]
 mod tests;
-pub mod upkeep;
+mod upkeep;
 mod write;
 
 use std::collections::{BTreeMap, HashMap};
@@ -117,12 +117,6 @@ impl IcebergTable {
         (!is_same || refusal != self.refusal).then(|| self.successor(version)).transpose()
     }
 
-    /// Why the table takes no commit at all. [`Description::read_only`] also covers a table that
-    /// refuses only drops.
-    pub fn refusal(&self) -> Option<&str> {
-        self.refusal.as_deref()
-    }
-
     pub fn env(&self) -> &Arc<Env> {
         &self.env
     }
@@ -201,10 +195,6 @@ impl Table for IcebergTable {
 
     fn former(&self, since_ms: i64, origin: Option<ViewOrigin>) -> FormerContents<'_> {
         self.former_contents(since_ms, origin)
-    }
-
-    fn newer(&self) -> Result<Option<Arc<dyn Table>>> {
-        Ok(self.reload()?.map(|table| table as Arc<dyn Table>))
     }
 }
 

@@ -21,6 +21,7 @@ pub struct Binder {
     rules: ParsingRules,
     mode: DropMode,
     ordering: Option<usize>,
+    key_scope: Vec<i32>,
     schema: SchemaRef,
     /// What one row takes in the table's arrays, even if all its values are null.
     row_bytes: usize,
@@ -51,8 +52,9 @@ impl Binder {
         let schema = Arc::new(Schema::new(fields.collect::<Vec<_>>()));
         let ordering = expected.names.fields.iter().position(|f| Some(f.id) == target.ordering);
         let row_bytes = schema.fields().iter().map(|f| value::slot_bytes(f.data_type())).sum();
-        let levels = Vec::new();
-        let mut binder = Self { expected, rules, mode, ordering, schema, row_bytes, levels };
+        let (levels, key_scope) = (Vec::new(), target.key_scope.clone());
+        let mut binder =
+            Self { expected, rules, mode, ordering, key_scope, schema, row_bytes, levels };
         for (name, text) in &input.levels {
             if !target.is_transform_level(name) {
                 binder.add_level(name, text.as_deref())?;
@@ -243,11 +245,15 @@ impl Binder {
                 continue;
             }
             let must_be_present = is_ordering && self.mode != DropMode::Update;
-            let needed =
-                |row: usize| is_key || (!is_delete(row) && (must_be_present || present.has(row)));
+            let is_scope = self.key_scope.contains(&field.id);
+            let needed = |row: usize| match is_key {
+                true => !is_scope || field.required || !present.has(row),
+                false => !is_delete(row) && (must_be_present || present.has(row)),
+            };
             if let Some(row) = (0..array.len()).find(|row| array.is_null(*row) && needed(*row)) {
                 let state = if present.has(row) { "null" } else { "missing" };
                 let role = match (is_key, is_ordering) {
+                    _ if is_scope => "this table's key is unique only within a partition, and that",
                     (true, _) => "the key",
                     (_, true) => "the ordering value",
                     _ => "a required value",

@@ -70,6 +70,9 @@ pub struct Input {
 pub struct TargetTable {
     pub schema: SchemaRef,
     pub key: Vec<i32>,
+    /// The columns of `key` that only give the partition within which the rest is unique. A row
+    /// must have them, but they may be null.
+    pub key_scope: Vec<i32>,
     pub ordering: Option<i32>,
     /// Levels such as `ts_day`, which a copied directory has and which are not columns.
     pub transform_levels: Vec<String>,

@@ -9,15 +9,22 @@ use roaring::RoaringTreemap;
 use tarnfs_base::env::Env;
 use tarnfs_base::store::Location;
 
-use crate::{Counts, DropSource, RememberedDeletes};
+use crate::{Counts, DropSource, RememberedDeletes, RoutedRows};
+
+/// The field id of the column that follows the table's own in a file of its change feed.
+pub const CHANGE_TYPE: i32 = i32::MAX - 1001;
 
 #[derive(Default)]
 pub struct Change {
     pub added: Vec<Arc<WrittenFile>>,
-    /// The file groups that leave the table.
+    /// The files that leave the table.
     pub removed: Vec<Location>,
-    /// The newly dead rows of groups that stay, or of added files. Each is given once.
+    /// The newly dead rows of files that stay, or of added files. Each is given once.
     pub dead: Vec<(Location, RoaringTreemap)>,
+    /// In a table with file groups, the new rows. Only the format can name the files for them.
+    pub routed: Option<RoutedRows>,
+    /// Where the table keeps a change feed, the files of this commit's part of it.
+    pub change_files: Vec<Arc<WrittenFile>>,
     /// For a compaction, which changes no row, the sequence number of the version that it read.
     pub compacts: Option<i64>,
     /// A schema to make current in the same commit.
@@ -87,7 +94,7 @@ impl UncommittedFiles {
         location
     }
 
-    pub(crate) fn set_kept(&self, is_kept: bool) {
+    pub fn set_kept(&self, is_kept: bool) {
         self.is_kept.store(is_kept, Ordering::Relaxed);
     }
 }

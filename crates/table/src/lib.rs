@@ -5,13 +5,19 @@
 //! its partition supplies. A format's crate only produces slices. Everything that reads rows does
 //! so from slices, through [`scan`] and [`parquet_file`], and so works for every format.
 //!
-//! A table that takes commits is also [`Writable`]. The planner reads a [`WriteBase`], writes data
-//! files, and describes the result as a [`Change`]. The format's [`Transaction`] records that change.
+//! A table over time is a [`Writable`], whether or not it takes commits. The planner reads a
+//! [`WriteBase`], writes data files, and describes the result as a [`Change`]. The format's
+//! [`Transaction`] records that change. Its [`Upkeep`] does what changes no row but by a rollback.
 //!
 //! Iceberg's schema type, with its field ids, describes the columns of all three formats.
 
 mod change;
+mod condition;
+mod definition;
 pub mod field_ids;
+mod groups;
+mod newest;
+mod note;
 pub mod parquet_file;
 mod partition;
 pub mod policy;
@@ -20,7 +26,10 @@ mod rules;
 pub mod scan;
 mod slice;
 mod snapshot;
+pub mod spark_schema;
+pub mod tags;
 mod time;
+mod upkeep;
 mod writable;
 
 use std::collections::BTreeMap;
@@ -34,19 +43,34 @@ use tarnfs_base::error::{Result, err};
 use tarnfs_base::properties::Properties;
 use tarnfs_base::store::Location;
 
-pub use change::{Change, ColumnStatistics, UncommittedFiles, WrittenFile, float_signs};
-pub use partition::{Level, level_value, parse_level};
+pub use change::{
+    CHANGE_TYPE, Change, ColumnStatistics, UncommittedFiles, WrittenFile, float_signs,
+};
+pub use condition::Condition;
+pub use definition::{
+    ADOPTED, KEY, LOCK, ORDERING, Redefinition, TableDefinition, key_ids, stored_sort_order,
+};
+pub use groups::{
+    Compacted, CompactionPace, Destination, FileJob, GroupCompactor, GroupId, Grouping,
+    RewriteInput, RoutedRows, WriteFiles,
+};
+pub use newest::{Newest, create_once};
+pub use note::CommitNote;
+pub use partition::{Level, NULL_LEVEL, escape_level, level_value, parse_level};
 pub use remembered::{REMEMBERED_DELETES, RememberedDeletes, RememberedFile};
-pub use rules::{WRITE_MODE, WriteMode, WriteRules, compression};
+pub use rules::{RowCheck, WRITE_MODE, WriteMode, WriteRules, compression};
 pub use slice::{Contents, DeadRows, DerivedFile, Slice, SliceFile};
 pub use snapshot::{Counts, DropSource, Snapshot};
 pub use time::{WriterZone, snapshot_at};
+pub use upkeep::{
+    Adoption, AdoptionReport, Expired, ExpiryBacklog, LockKind, Proceed, RetentionOverrides, Upkeep,
+};
 pub use writable::{
-    CommitOutcome, FileGroup, Transaction, Writable, WriteBase, back_off, rerun_if_expired,
+    CommitOutcome, TableFile, Transaction, Writable, WriteBase, back_off, rerun_if_expired,
     retry_lost_races,
 };
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub enum TableFormat {
     Iceberg,
@@ -107,7 +131,7 @@ pub struct ViewOrigin {
 
 pub type FormerContents<'a> = Box<dyn Iterator<Item = Result<Arc<Contents>>> + 'a>;
 
-/// One version of a table's metadata. It never changes; [`Table::newer`] gives the next.
+/// One version of a table's metadata. It never changes; [`Writable::latest`] gives the next.
 pub trait Table: Send + Sync {
     fn description(&self) -> &Description;
 
@@ -120,10 +144,8 @@ pub trait Table: Send + Sync {
 
     /// Each branch and tag, with its snapshot's id.
     fn refs(&self) -> Vec<(String, String)> {
-        self.current()
-            .map(|snapshot| ("main".to_owned(), snapshot.id.clone()))
-            .into_iter()
-            .collect()
+        let main = self.current().map(|snapshot| ("main".to_owned(), snapshot.id.clone()));
+        main.into_iter().chain(tags::of(&self.description().properties)).collect()
     }
 
     /// The snapshot that was current at a time, unless that is before retained history.
@@ -182,9 +204,6 @@ pub trait Table: Send + Sync {
         let recent = pairs.take_while(move |pair| pair[1].time_ms >= since_ms);
         Box::new(recent.map(|pair| self.contents(&Selection::Snapshot(pair[0].id.clone()))))
     }
-
-    /// Asks the store whether anything was committed since this version was read.
-    fn newer(&self) -> Result<Option<Arc<dyn Table>>>;
 
     /// Finds a snapshot by its directory's name, its id, or a ref's name.
     fn find(&self, name: &str) -> Option<&Snapshot> {

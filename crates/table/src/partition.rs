@@ -9,7 +9,8 @@ use tarnfs_base::error::Result;
 
 use crate::parquet_file::constant_array;
 
-const NULL: &str = "__HIVE_DEFAULT_PARTITION__";
+/// The value that stands for null in a path.
+pub const NULL_LEVEL: &str = "__HIVE_DEFAULT_PARTITION__";
 
 /// One level of partition directories.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -30,14 +31,14 @@ impl Level {
     /// The name of the directory for a value.
     pub fn directory(&self, value: Option<&str>) -> String {
         let value = match value {
-            None => NULL.to_owned(),
+            None => NULL_LEVEL.to_owned(),
             // Text must not spell Hive's null marker, or the word that DuckDB takes for one.
-            Some(text) if text == NULL || text.eq_ignore_ascii_case("null") => {
+            Some(text) if text == NULL_LEVEL || text.eq_ignore_ascii_case("null") => {
                 format!("%{:02X}{}", text.as_bytes()[0], &text[1..])
             }
-            Some(text) => escape(text),
+            Some(text) => escape_level(text),
         };
-        format!("{}={value}", escape(&self.name))
+        format!("{}={value}", escape_level(&self.name))
     }
 }
 
@@ -45,7 +46,7 @@ impl Level {
 pub fn parse_level(directory: &str) -> Option<(String, Option<String>)> {
     let unescape = |text| percent_encoding::percent_decode_str(text).decode_utf8().ok();
     let (name, value) = directory.split_once('=')?;
-    let value = if value == NULL { None } else { Some(unescape(value)?.into_owned()) };
+    let value = if value == NULL_LEVEL { None } else { Some(unescape(value)?.into_owned()) };
     Some((unescape(name)?.into_owned(), value))
 }
 
@@ -66,7 +67,7 @@ pub fn level_value(of: &Type, value: Option<&Literal>) -> Result<Option<String>>
 }
 
 /// Escapes the characters that Hive's `FileUtils.escapePathName` does.
-fn escape(text: &str) -> String {
+pub fn escape_level(text: &str) -> String {
     let mut escaped = String::with_capacity(text.len());
     for character in text.chars() {
         if character.is_ascii_control() || "\"#%'*/:=?\\{[]^".contains(character) {
@@ -85,7 +86,8 @@ mod tests {
     #[test]
     fn awkward_values_get_distinct_directories_that_parse_back() {
         let level = Level { name: "a=b".to_owned(), column: None };
-        let texts = ["a/b", "a%2Fb", "a=b", "a b", "a+b", "12:30", "..", "北京", "NULL", "", NULL];
+        let texts =
+            ["a/b", "a%2Fb", "a=b", "a b", "a+b", "12:30", "..", "北京", "NULL", "", NULL_LEVEL];
         for value in texts.into_iter().map(Some).chain([None]) {
             let directory = level.directory(value);
             assert!(!directory.contains(['/', ':']), "{directory}");

@@ -11,6 +11,7 @@ use tarnfs_base::properties::{Properties, PropertyMap};
 pub const ENABLED: &str = "tarnfs.maintenance";
 pub const MAX_AGE: &str = "history.expire.max-snapshot-age-ms";
 pub const MIN_SNAPSHOTS: &str = "history.expire.min-snapshots-to-keep";
+pub const TARGET_FILE_BYTES: &str = "write.target-file-size-bytes";
 pub const DAY: Duration = Duration::from_hours(24);
 
 #[derive(Clone, Debug)]
@@ -33,7 +34,6 @@ impl MaintenancePolicy {
     /// The defaults of Iceberg's own properties are Iceberg's.
     pub fn read(properties: &dyn PropertyMap) -> Result<Self> {
         let read = Properties::new(properties);
-        let time = |text: &str| humantime::parse_duration(text).ok();
         let ratio = |text: &str| text.parse().ok().filter(|ratio| *ratio > 0.0 && *ratio <= 1.0);
         Ok(Self {
             may_delete: read.flag("gc.enabled")?.unwrap_or(true),
@@ -43,8 +43,8 @@ impl MaintenancePolicy {
             max_ref_age: read
                 .milliseconds("history.expire.max-ref-age-ms")?
                 .unwrap_or(Duration::MAX),
-            orphan_age: read.get("tarnfs.orphan-age", "a time like 3d", time)?.unwrap_or(3 * DAY),
-            target_bytes: read.at_least(1, "write.target-file-size-bytes")?.unwrap_or(512 << 20),
+            orphan_age: read.duration("tarnfs.orphan-age")?.unwrap_or(3 * DAY),
+            target_bytes: read.at_least(1, TARGET_FILE_BYTES)?.unwrap_or(512 << 20),
             min_files: read.at_least(2, "tarnfs.compaction.min-files")?.unwrap_or(16),
             dead_ratio: read
                 .get("tarnfs.compaction.dead-ratio", "a number above 0 and up to 1", ratio)?

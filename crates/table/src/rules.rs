@@ -1,7 +1,9 @@
 //! The rules by which a table's rows are written, whatever its format.
 
+use std::sync::Arc;
 use std::time::Duration;
 
+use arrow::array::RecordBatch;
 use iceberg::spec::{PartitionSpecRef, SchemaRef, SortOrderRef};
 use parquet::basic::{BrotliLevel, Compression, GzipLevel, ZstdLevel};
 
@@ -17,14 +19,18 @@ const CODEC_LEVEL: &str = "write.parquet.compression-level";
 pub struct WriteRules {
     /// With a file's location, this fixes how its columns are read, so it names index segments.
     pub table_id: String,
-    /// The stored schema. Its identifier fields are the key.
+    /// The stored schema, which unlike the one that readers see says which columns are required.
     pub schema: SchemaRef,
+    /// The field ids of the key. A table that has none appends.
+    pub key: Vec<i32>,
     /// The highest field id that the table has ever used.
     pub last_column_id: i32,
     pub partition_spec: PartitionSpecRef,
     pub sort_order: SortOrderRef,
     /// Whether rows keep an id, and the number of the commit that last changed them.
     pub has_row_lineage: bool,
+    /// Whether a commit that replaces or deletes rows must also store them as a change feed.
+    pub has_change_feed: bool,
     pub write_mode: WriteMode,
     pub target_file_bytes: u64,
     pub compression: Compression,
@@ -34,6 +40,17 @@ pub struct WriteRules {
     /// when orphan cleanup has begun or the format version has risen.
     pub epoch: String,
 }
+
+/// Something that a format or a table asks of every stored row, beyond its columns' types.
+#[derive(Clone)]
+pub struct RowCheck {
+    /// The names of the top-level columns that it reads.
+    pub columns: Vec<String>,
+    /// Fails with `Invalid` if any row breaks the rule. The caller finds out which.
+    pub check: Arc<CheckRows>,
+}
+
+type CheckRows = dyn Fn(&RecordBatch) -> Result<()> + Send + Sync;
 
 /// How a commit stores the rows that it replaces or deletes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]

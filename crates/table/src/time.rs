@@ -35,6 +35,15 @@ pub enum WriterZone {
 impl WriterZone {
     pub const UTC: Self = Self::Named(Tz::UTC);
 
+    /// The offset at a moment that is given in UTC.
+    pub fn offset_from_utc(self, utc: NaiveDateTime) -> TimeDelta {
+        let offset = match self {
+            Self::Inferred(offset) => offset,
+            Self::Named(zone) => zone.offset_from_utc_datetime(&utc).fix(),
+        };
+        TimeDelta::seconds(offset.local_minus_utc().into())
+    }
+
     /// As in Java, a time that the clocks repeated or skipped has the offset from before the change.
     pub fn offset_at(self, local: NaiveDateTime) -> TimeDelta {
         let offset = match self {

@@ -8,13 +8,18 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use iceberg::spec::{Datum, Schema, Struct};
+use iceberg::spec::{Datum, Schema, SchemaRef, Struct};
 
 use tarnfs_base::env::Env;
 use tarnfs_base::error::{Error, ErrorKind, Result, bail};
 use tarnfs_base::store::Location;
 
-use crate::{Change, RememberedDeletes, Slice, Table, WriteRules};
+use crate::parquet_file::NewFile;
+use crate::policy::MaintenancePolicy;
+use crate::{
+    Change, DropSource, GroupCompactor, GroupId, Grouping, RememberedDeletes, RowCheck, Slice,
+    Snapshot, Table, TableDefinition, Upkeep, WriteRules,
+};
 
 /// Every lost race is another writer's commit, so this many means a table too busy to share.
 const MAX_RACES: u32 = 100;
@@ -22,16 +27,26 @@ const MAX_RACES: u32 = 100;
 const MAX_RERUNS: u32 = 5;
 const MAX_PAUSE_MS: u64 = 256;
 
-/// A table that this process can commit to.
-pub trait Writable: Send + Sync {
+/// A table over time. It takes commits unless [`WriteBase::refusal`] says why not.
+pub trait Writable: Upkeep + Send + Sync {
     /// The version last read, without asking the store.
     fn last_seen(&self) -> Arc<dyn WriteBase>;
 
     /// Asks the store for the newest version.
     fn latest(&self) -> Result<Arc<dyn WriteBase>>;
 
+    /// Whether the version last read may lack a commit of this process, since reading it failed.
+    fn is_behind(&self) -> bool {
+        false
+    }
+
     /// Waits until no other thread of this process is committing, and reads the newest version.
     fn begin(&self) -> Result<Box<dyn Transaction + '_>>;
+
+    /// A table with file groups compacts them by a protocol of its own.
+    fn group_compactor(&self) -> Option<&dyn GroupCompactor> {
+        None
+    }
 }
 
 /// One try at making the version that follows a base. Dropping it changes nothing.
@@ -54,36 +69,78 @@ pub enum CommitOutcome<T> {
 pub trait WriteBase: Table {
     fn env(&self) -> &Arc<Env>;
 
+    /// Differs between any two versions of the table, even if their rows are the same.
+    fn version_id(&self) -> String;
+
+    /// Why the table takes no commit at all. Its description also tells if it refuses only drops.
+    fn refusal(&self) -> Option<&str> {
+        self.description().read_only.as_deref()
+    }
+
     fn rules(&self) -> Result<Arc<WriteRules>>;
+
+    /// What `alter` changes. Unlike the rules, it can be read while a property has a bad value.
+    fn definition(&self) -> Result<TableDefinition>;
+
+    fn policy(&self) -> Result<MaintenancePolicy> {
+        MaintenancePolicy::read(&self.description().properties)
+    }
+
+    /// What rows must meet, under the table's schema or that with more columns.
+    fn checks(&self, _schema: &SchemaRef) -> Result<Vec<RowCheck>> {
+        Ok(Vec::new())
+    }
+
+    /// How rows are placed, if the table has file groups.
+    fn grouping(&self) -> Result<Option<Arc<dyn Grouping>>> {
+        Ok(None)
+    }
+
+    /// The newest commit that holds a drop, among those that are no longer snapshots.
+    fn find_expired_drop(&self, _drop: &DropSource) -> Result<Option<Snapshot>> {
+        Ok(None)
+    }
 
     /// Rises by one with each commit that makes a snapshot.
     fn sequence_number(&self) -> i64;
 
-    /// The current snapshot's file groups, oldest first.
-    fn file_groups(&self) -> Result<Vec<Arc<dyn FileGroup>>>;
+    /// The current snapshot's files, oldest first.
+    fn live_files(&self) -> Result<Vec<Arc<dyn TableFile>>>;
 
-    /// How many file groups there are, if it is known without listing them that none has dead rows.
-    fn clean_group_count(&self) -> Option<usize> {
+    /// What compaction chooses among: the files, or in a table with file groups one for each.
+    fn compaction_units(&self) -> Result<Vec<Arc<dyn TableFile>>> {
+        self.live_files()
+    }
+
+    /// How many files there are, if it is known without listing them that none has dead rows.
+    fn clean_file_count(&self) -> Option<usize> {
         None
     }
 
-    /// The name and unescaped value of each directory level of a group's own partitioning.
-    fn partition_levels(&self, group: &dyn FileGroup) -> Result<Vec<(String, Option<String>)>>;
+    /// The name and unescaped value of each directory level of a file's own partitioning.
+    fn partition_levels(&self, file: &dyn TableFile) -> Result<Vec<(String, Option<String>)>>;
 
     /// The directory levels whose values are derived from a column, such as `ts_day`.
-    fn transform_levels(&self, schema: &Schema) -> Vec<String>;
+    fn transform_levels(&self, _schema: &Schema) -> Vec<String> {
+        Vec::new()
+    }
 
     fn remembered_deletes(&self) -> Result<RememberedDeletes>;
 
-    /// Where a new data file of a partition goes.
-    fn new_file_location(&self, partition: &Struct) -> Location;
+    /// The directory that holds `_tarnfs/`, where the format's readers will not take it for data.
+    fn private_root(&self) -> Location {
+        self.description().location.clone()
+    }
+
+    /// Names a new data file of a partition, for rows of `schema`.
+    fn new_file(&self, partition: &Struct, schema: &SchemaRef) -> Result<NewFile>;
 
     /// Makes this version durable, before a commit that was found in it is acknowledged.
     fn sync(&self) -> Result<()>;
 }
 
 /// A data file with whatever marks its dead rows. Its location identifies it in every version.
-pub trait FileGroup: Send + Sync {
+pub trait TableFile: Send + Sync {
     fn slice(&self) -> &Arc<Slice>;
 
     fn location(&self) -> &Location;
@@ -113,6 +170,16 @@ pub trait FileGroup: Send + Sync {
     /// With row lineage, the id of the first row that does not store its own.
     fn first_row_id(&self) -> Option<i64> {
         None
+    }
+
+    /// The file group that it is part of, if the table has them.
+    fn group(&self) -> Option<&GroupId> {
+        None
+    }
+
+    /// For a file group that is a unit of compaction, how many logs it has.
+    fn logs(&self) -> usize {
+        0
     }
 }
 

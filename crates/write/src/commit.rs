@@ -7,9 +7,10 @@ use tarnfs_base::error::{Result, bail, contain_bug, contain_panic, err};
 use tarnfs_base::memory::Purpose;
 use tarnfs_input::{DropMode, Input};
 use tarnfs_table::parquet_file::Batches;
-use tarnfs_table::{Change, DropSource, Writable, WriteBase};
+use tarnfs_table::{Change, DropSource, Snapshot, Writable, WriteBase};
 
 use crate::drops::{DropReader, DropSchema, ReadDrop};
+use crate::keys::Keys;
 use crate::plan::CommitPlan;
 use crate::{DropOutcome, DropRequest, sort_budget};
 
@@ -43,10 +44,13 @@ pub fn validate(base: &dyn WriteBase, request: &DropRequest) -> Result<()> {
     reader.batches().try_for_each(|batch| batch.map(drop))
 }
 
-/// Upserts whole rows that have the table's schema.
-pub fn commit_rows(table: &dyn Writable, rows: Batches) -> Result<DropOutcome> {
+/// Commits whole rows that have the table's schema, as an upsert. With `as_they_are` they take the
+/// place of all the table's rows instead, and a key that is among them twice stays so.
+pub fn commit_rows(table: &dyn Writable, rows: Batches, as_they_are: bool) -> Result<DropOutcome> {
     let base = table.last_seen();
-    let (env, schema) = (base.env(), Arc::new(DropSchema::current(&*base)?));
+    let (env, current) = (base.env(), DropSchema::current(&*base)?);
+    let keys = if as_they_are { Keys::none(&current.keys.schema) } else { current.keys.clone() };
+    let schema = Arc::new(DropSchema { keys, ..current.clone() });
     let reader = DropReader::new(env, &schema, DropMode::Upsert, &[], 0);
     let mut rows = ReadDrop::read(reader.clone(), reader.copied(rows), sort_budget(env), false)?;
     let mut outcome = DropOutcome::default();
@@ -54,11 +58,14 @@ pub fn commit_rows(table: &dyn Writable, rows: Batches) -> Result<DropOutcome> {
         return Ok(outcome);
     }
     outcome.snapshot = table.commit(|base| {
-        if DropSchema::current(&**base)? != *schema {
+        if DropSchema::current(&**base)? != current {
             bail!(Conflict, "the table was altered while its rows were being copied");
         }
         let plan = CommitPlan::build(base, &schema, &mut [&mut rows])?;
-        let change = plan.change(&**base, Vec::new())?;
+        let mut change = plan.change(&**base, Vec::new())?;
+        if as_they_are {
+            change.removed.extend(base.live_files()?.iter().map(|file| file.location().clone()));
+        }
         outcome.counts = change.counts;
         Ok(Some(change))
     })?;
@@ -91,11 +98,10 @@ fn commit_together(table: &dyn Writable, drops: &mut [PendingDrop]) {
     let SharedCommit { drops, plan, failed_in_plan } = commit;
     let counts = plan.map(|(plan, _)| plan.counts).unwrap_or_default();
     drop(memory);
-    let open = drops.iter().filter(|pending| pending.result.is_none()).count();
+    let open: Vec<_> = (0..drops.len()).filter(|number| drops[*number].result.is_none()).collect();
     // Only trying each alone tells whose rows were at fault. A failing store fails them all.
     let may_be_one =
-        open > 1 && failed_in_plan && snapshot.as_ref().is_err_and(|error| !error.may_pass());
-    let open: Vec<_> = (0..drops.len()).filter(|number| drops[*number].result.is_none()).collect();
+        open.len() > 1 && failed_in_plan && snapshot.as_ref().is_err_and(|error| !error.may_pass());
     for number in open {
         hold_back_after_passing_failure(drops);
         let pending = &mut drops[number];
@@ -144,15 +150,18 @@ impl<'a> PendingDrop<'a> {
     }
 
     /// The commit that already holds this drop. Its counts are known if it held no other.
-    fn find_in(&self, base: &dyn WriteBase) -> Option<DropOutcome> {
-        let snapshot =
-            base.snapshots().iter().rfind(|snapshot| holds(&snapshot.sources, self.request))?;
-        let counts =
-            snapshot.counts.filter(|_| snapshot.sources.len() == self.request.sources.len());
-        Some(DropOutcome {
-            snapshot: Some(snapshot.id.clone()),
-            counts: counts.unwrap_or_default(),
-        })
+    fn find_in(&self, base: &dyn WriteBase) -> Result<Option<DropOutcome>> {
+        let is_ours = |snapshot: &Snapshot| holds(&snapshot.sources, self.request);
+        let mut found = base.snapshots().iter().rfind(|snapshot| is_ours(snapshot)).cloned();
+        if let (None, true, Some(first)) =
+            (&found, self.request.retry, self.request.sources.first())
+        {
+            found = base.find_expired_drop(first)?.filter(is_ours);
+        }
+        let Some(Snapshot { id, counts, sources, .. }) = found else { return Ok(None) };
+        base.sync()?;
+        let counts = counts.filter(|_| sources.len() == self.request.sources.len());
+        Ok(Some(DropOutcome { snapshot: Some(id), counts: counts.unwrap_or_default() }))
     }
 }
 
@@ -167,7 +176,7 @@ impl<'r> SharedCommit<'_, 'r> {
         for (_, pending) in self.open().filter(|(_, pending)| {
             pending.request.retry || pending.is_repeat || pending.read.is_some()
         }) {
-            pending.result = pending.find_in(&**base).map(|found| base.sync().map(|()| found));
+            pending.result = pending.find_in(&**base).transpose();
         }
         let schema = self.read(&**base)?;
         hold_back_after_passing_failure(self.drops);

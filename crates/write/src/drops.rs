@@ -16,12 +16,13 @@ use arrow::datatypes::{Float32Type, Float64Type, Schema as ArrowSchema};
 use iceberg::spec::SchemaRef;
 
 use tarnfs_base::env::Env;
-use tarnfs_base::error::{Result, bail, err};
+use tarnfs_base::error::{Context, Result, bail, err};
 use tarnfs_input::{DropMode, Input, InputRows, Presence, SAME_KEY, TargetTable};
 use tarnfs_table::parquet_file::Batches;
-use tarnfs_table::{REMEMBERED_DELETES, WriteBase};
+use tarnfs_table::{REMEMBERED_DELETES, RowCheck, WriteBase};
 
 use crate::DropRequest;
+use crate::checks::check_dropped;
 use crate::keys::Keys;
 use crate::sort::{self, OrderCheck, RowSorter, Sorted};
 
@@ -99,6 +100,7 @@ impl<'a> RowMarks<'a> {
 pub struct DropSchema {
     pub keys: Keys,
     pub target: TargetTable,
+    pub checks: Vec<RowCheck>,
 }
 
 impl DropSchema {
@@ -115,12 +117,13 @@ impl DropSchema {
         let target = TargetTable {
             schema: schema.clone(),
             key: keys.key_fields().iter().map(|field| field.id).collect(),
+            key_scope: keys.split().1.iter().map(|place| keys.field(*place).id).collect(),
             ordering: keys.ordering_field().map(|field| field.id),
             transform_levels,
             properties,
             zone: base.description().time_zone()?,
         };
-        Ok(Self { keys, target })
+        Ok(Self { keys, target, checks: base.checks(schema)? })
     }
 
     /// With the columns that `tarnfs.schema.auto-add` takes from a drop.
@@ -218,6 +221,7 @@ impl DropReader {
                 let (line, column) = (rows.lines.name(row), &reader.schema.keys.field(place).name);
                 bail!(Invalid, "{name}: {line}, column {column}: the ordering value is NaN");
             }
+            check_dropped(&reader.schema.checks, &rows).context(&name)?;
             reader.mark(&rows.batch, &rows.present, rows.deletes, rows.change_ids, &mut ordinal)
         }))
     }
@@ -346,7 +350,7 @@ fn absent_bits(present: &[Presence], rows: usize) -> BinaryArray {
 
 /// The first row whose key equals no key, not even itself, and the column that makes it so.
 fn unusable_key<'a>(keys: &'a Keys, batch: &RecordBatch) -> Option<(usize, &'a str)> {
-    keys.key.iter().find_map(|&place| {
+    keys.split().0.iter().find_map(|&place| {
         let column = batch.column(place);
         let null = column.nulls().filter(|nulls| nulls.null_count() > 0);
         let null = null.and_then(|nulls| nulls.iter().position(|valid| !valid));

@@ -23,7 +23,8 @@ pub struct Duplicates {
 }
 
 pub fn duplicate_keys(table: &dyn WriteBase) -> Result<Duplicates> {
-    let fields = Keys::new(table, &table.rules()?.schema)?.key_fields();
+    let key = Keys::new(table, &table.rules()?.schema)?;
+    let fields = key.key_fields();
     let (env, columns, mut found) = (table.env(), fields.len(), Duplicates::default());
     if columns == 0 {
         return Ok(found);
@@ -32,7 +33,7 @@ pub fn duplicate_keys(table: &dyn WriteBase) -> Result<Duplicates> {
     let slices = table.contents(&Selection::Current)?.slices.clone();
     for batch in scan::all_rows(env, slices, &keys::schema_of(fields)?) {
         let batch = batch?;
-        let bytes: ArrayRef = Arc::new(keys::encode_columns(&batch, 0..columns)?);
+        let bytes: ArrayRef = Arc::new(key.of_columns(&batch, 0..columns)?);
         sorter.push(sort::extended(&batch, [bytes])?)?;
     }
     let (mut last, mut repeats) = (Vec::new(), 0u64);

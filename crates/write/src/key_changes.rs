@@ -17,7 +17,7 @@ use arrow::array::{Array, BinaryArray, BooleanArray, RecordBatch, UInt64Array};
 use arrow::compute::{concat_batches, filter_record_batch, interleave};
 
 use tarnfs_base::error::{Result, bail};
-use tarnfs_table::{FileGroup, WriteBase};
+use tarnfs_table::{TableFile, WriteBase};
 
 use crate::drops::{ReadDrop, RowId, RowMarks};
 use crate::index::{Index, Indexed, IndexedFile, Match};
@@ -41,7 +41,7 @@ enum ValueOrigin {
 pub struct KeyChanges<'a> {
     base: &'a dyn WriteBase,
     keys: &'a Keys,
-    files: &'a [Arc<dyn FileGroup>],
+    files: &'a [Arc<dyn TableFile>],
     /// The table's columns that some row with a new key lacks.
     columns: Vec<usize>,
     /// The rows of every old and new key, in order of key, with only those columns, the ordering
@@ -56,7 +56,7 @@ impl<'a> KeyChanges<'a> {
     pub fn find(
         base: &'a dyn WriteBase,
         keys: &'a Keys,
-        files: &'a [Arc<dyn FileGroup>],
+        files: &'a [Arc<dyn TableFile>],
         drops: &mut [&mut ReadDrop],
     ) -> Result<Option<Self>> {
         if keys.key.is_empty() || !drops.iter().any(|drop| drop.has_key_changes) {

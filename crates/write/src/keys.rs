@@ -12,22 +12,39 @@ use arrow::row::{RowConverter, SortField};
 use iceberg::spec::{NestedFieldRef, Schema, SchemaRef};
 
 use tarnfs_base::error::{Result, bail, err};
-use tarnfs_table::Table;
+use tarnfs_table::{Grouping, WriteBase};
 
 /// Where a schema has its key and its ordering column.
 #[derive(Clone, PartialEq)]
 pub struct Keys {
     pub schema: SchemaRef,
-    /// In order of field id, as the identifier fields are a set. Empty where the table appends.
+    /// In order of field id, as the identifier fields are a set, and then the columns of the scope.
+    /// Empty where the table appends.
     pub key: Vec<usize>,
+    pub scope: Option<KeyScope>,
     pub ordering: Option<usize>,
+}
+
+/// Where a key is unique only within a partition, that partition's path is its last part.
+#[derive(Clone)]
+pub struct KeyScope {
+    /// How many of the key's last columns serve only to give the path.
+    columns: usize,
+    grouping: Arc<dyn Grouping>,
+}
+
+/// The rest of it follows from a table's properties, which are compared with its keys.
+impl PartialEq for KeyScope {
+    fn eq(&self, other: &Self) -> bool {
+        self.columns == other.columns
+    }
 }
 
 impl Keys {
     /// `schema` is the table's own, or that with more columns after them.
-    pub fn new(table: &dyn Table, schema: &SchemaRef) -> Result<Self> {
+    pub fn new(table: &dyn WriteBase, schema: &SchemaRef) -> Result<Self> {
         let fields = schema.as_struct().fields();
-        let mut ids: Vec<_> = schema.identifier_field_ids().collect();
+        let mut ids = table.rules()?.key.clone();
         ids.sort_unstable();
         let place = |id: i32| {
             fields.iter().position(|field| field.id == id).ok_or_else(|| {
@@ -38,10 +55,27 @@ impl Keys {
                 )
             })
         };
-        let key = ids.into_iter().map(place).collect::<Result<Vec<_>>>()?;
+        let mut key = ids.into_iter().map(place).collect::<Result<Vec<_>>>()?;
+        let grouping = table.grouping()?.filter(|it| it.is_key_per_partition() && !key.is_empty());
+        let scope = grouping.map(|grouping| {
+            let (names, own) = (grouping.partition_columns(), key.clone());
+            let is_scope = |at: &usize| names.contains(&fields[*at].name) && !own.contains(at);
+            key.extend((0..fields.len()).filter(is_scope));
+            KeyScope { columns: key.len() - own.len(), grouping }
+        });
         let named = table.description().ordering.as_ref().filter(|_| !key.is_empty());
         let ordering = named.map(|name| ordering_place(fields, name)).transpose()?;
-        Ok(Self { schema: schema.clone(), key, ordering })
+        Ok(Self { schema: schema.clone(), key, scope, ordering })
+    }
+
+    /// For rows that are appended as they are.
+    pub fn none(schema: &SchemaRef) -> Self {
+        Self { schema: schema.clone(), key: Vec::new(), scope: None, ordering: None }
+    }
+
+    /// The key without the columns of its scope, and those columns.
+    pub fn split(&self) -> (&[usize], &[usize]) {
+        self.key.split_at(self.key.len() - self.scope.as_ref().map_or(0, |scope| scope.columns))
     }
 
     pub fn field(&self, place: usize) -> &NestedFieldRef {
@@ -63,7 +97,24 @@ impl Keys {
     }
 
     pub fn of(&self, batch: &RecordBatch) -> Result<BinaryArray> {
-        encode_columns(batch, self.key.iter().copied())
+        self.of_columns(batch, self.key.iter().copied())
+    }
+
+    /// The keys of a batch that has the key's columns at other places.
+    pub fn of_columns(
+        &self,
+        batch: &RecordBatch,
+        places: impl IntoIterator<Item = usize>,
+    ) -> Result<BinaryArray> {
+        let own = places.into_iter().take(self.split().0.len());
+        let mut parts: Vec<_> = own.map(|place| batch.column(place).clone()).collect();
+        if let Some(scope) = &self.scope {
+            parts.push(Arc::new(scope.grouping.partitions(batch)?));
+        }
+        encode(
+            parts.into_iter().map(|part| (part, SortOptions::default())).collect(),
+            batch.num_rows(),
+        )
     }
 }
 

@@ -3,13 +3,16 @@
 //! A commit sorts each drop's rows by key ([`drops`], [`sort`]) and merges them. It then takes
 //! them a window at a time: it looks the keys up ([`index`]), applies each key's rows one after
 //! another ([`fold`]), and writes the winners ([`data`]). The stored rows that they replace are
-//! marked dead, or their files are written again without them ([`rewrite`]). [`plan`] is one such
+//! marked dead, or their files are written again without them ([`rewrite`]). In a table with file
+//! groups the winners are only sent to their groups ([`route`]). [`plan`] is one such
 //! pass, and [`commit`] repeats it when a race is lost. The table's format records the result,
 //! behind the traits of `tarnfs_table`.
 //!
 //! [`compaction`] chooses files that are small or have many dead rows, and rewrites them through the
 //! same traits.
 
+mod change_feed;
+mod checks;
 mod commit;
 pub mod compaction;
 mod data;
@@ -24,6 +27,7 @@ pub mod partitions;
 mod plan;
 mod remembered;
 mod rewrite;
+mod route;
 mod sort;
 mod stored_rows;
 #[cfg(test)]
@@ -36,7 +40,7 @@ use tarnfs_table::{Counts, DropSource};
 
 pub use commit::{commit, commit_rows, validate};
 pub use duplicates::{Duplicates, duplicate_keys};
-pub use rewrite::{RewriteInput, Rewritten, rewrite};
+pub use rewrite::write_files;
 
 /// One drop: files that are applied in order, all or none.
 #[derive(Clone, Debug)]

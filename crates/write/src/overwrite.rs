@@ -13,7 +13,7 @@ use iceberg::spec::{PartitionSpecRef, Struct};
 use roaring::RoaringTreemap;
 
 use tarnfs_base::error::Result;
-use tarnfs_table::{FileGroup, WriteBase};
+use tarnfs_table::{TableFile, WriteBase};
 
 use crate::data::Partitioner;
 use crate::drops::RowMarks;
@@ -33,7 +33,10 @@ pub struct ReplacedPartitions<'a> {
 impl<'a> ReplacedPartitions<'a> {
     pub fn new(base: &'a dyn WriteBase, keys: &'a Keys) -> Result<Self> {
         let (spec, zone) = (base.rules()?.partition_spec.clone(), base.description().time_zone()?);
-        let partitioner = Partitioner::new(&spec, &keys.schema, zone)?;
+        let partitioner = match base.grouping()? {
+            Some(grouping) => Partitioner::by_paths(grouping, &keys.schema),
+            None => Partitioner::new(&spec, &keys.schema, zone)?,
+        };
         Ok(Self { base, keys, spec, zone, partitioner, partitions: HashSet::new() })
     }
 
@@ -56,35 +59,35 @@ impl<'a> ReplacedPartitions<'a> {
     /// Adds the partitions' rows to the dead, and tells how many were not dead already.
     pub fn remove(
         self,
-        groups: &[Arc<dyn FileGroup>],
+        files: &[Arc<dyn TableFile>],
         dead: &mut BTreeMap<usize, RoaringTreemap>,
     ) -> Result<u64> {
         let overlapped =
             self.partitions.iter().flat_map(|local| self.partitioner.overlapped(local));
         let overlapped: HashSet<_> = overlapped.collect();
-        let inside = |(index, group): (usize, &Arc<dyn FileGroup>)| {
-            let (spec_id, partition) = group.partition();
+        let inside = |(index, file): (usize, &Arc<dyn TableFile>)| {
+            let (spec_id, partition) = file.partition();
             let is_current = spec_id == self.spec.spec_id();
             if is_current && !overlapped.contains(partition) {
                 return Ok(None);
             }
-            let live = stored_rows::live_positions(self.base.env(), &**group)?;
+            let live = stored_rows::live_positions(self.base.env(), &**file)?;
             let is_whole = is_current && !self.partitioner.is_local();
-            let rows = if is_whole { live } else { self.among(&**group, live)? };
+            let rows = if is_whole { live } else { self.among(&**file, live)? };
             Ok((!rows.is_empty()).then_some((index, rows)))
         };
-        let inside = self.base.env().parallel(groups.iter().enumerate().collect(), inside)?;
+        let inside = self.base.env().parallel(files.iter().enumerate().collect(), inside)?;
         let mut removed = 0;
-        for (group, rows) in inside.into_iter().flatten() {
-            let dead = dead.entry(group).or_default();
+        for (file, rows) in inside.into_iter().flatten() {
+            let dead = dead.entry(file).or_default();
             removed += rows.difference_len(dead);
             *dead |= rows;
         }
         Ok(removed)
     }
 
-    /// Which of a group's live rows are replaced, where its partition does not settle that.
-    fn among(&self, group: &dyn FileGroup, live: RoaringTreemap) -> Result<RoaringTreemap> {
+    /// Which of a file's live rows are replaced, where its partition does not settle that.
+    fn among(&self, file: &dyn TableFile, live: RoaringTreemap) -> Result<RoaringTreemap> {
         let places: BTreeSet<_> = self.partitioner.sources().collect();
         if places.is_empty() {
             return Ok(if self.partitions.is_empty() { RoaringTreemap::new() } else { live });
@@ -92,7 +95,7 @@ impl<'a> ReplacedPartitions<'a> {
         let schema = keys::schema_of(places.into_iter().map(|at| self.keys.field(at).clone()))?;
         let partitioner = Partitioner::new(&self.spec, &schema, self.zone)?;
         let (mut inside, mut positions) = (RoaringTreemap::new(), live.iter());
-        for batch in stored_rows::read(self.base.env(), group, &schema, live.clone())? {
+        for batch in stored_rows::read(self.base.env(), file, &schema, live.clone())? {
             for (partition, rows) in partitioner.runs(&batch?)? {
                 let is_replaced = self.partitions.contains(&partition);
                 inside.extend(positions.by_ref().take(rows.len()).filter(|_| is_replaced));

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use serde::Serialize;
 
 use tarnfs_base::error::{Error, Result, bail, err};
-use tarnfs_table::{Change, FileGroup, Level, Writable, WriteBase, parse_level};
+use tarnfs_table::{Change, Level, TableFile, Writable, WriteBase, parse_level};
 
 type Levels = [(String, Option<String>)];
 
@@ -43,7 +43,7 @@ impl Filter {
     /// Refuses a filter that no file's partition matches, since that is usually a typing mistake.
     pub fn check(&self, table: &dyn WriteBase) -> Result<()> {
         let mut example = None;
-        for files in group(&table.file_groups()?) {
+        for files in group(&table.live_files()?) {
             let levels = table.partition_levels(&*files[0])?;
             if self.covers(&levels) == Some(true) {
                 return Ok(());
@@ -64,7 +64,7 @@ pub fn path(levels: &Levels) -> String {
 }
 
 /// The files of each partition, in the order met. No group is empty.
-pub fn group(files: &[Arc<dyn FileGroup>]) -> Vec<Vec<Arc<dyn FileGroup>>> {
+pub fn group(files: &[Arc<dyn TableFile>]) -> Vec<Vec<Arc<dyn TableFile>>> {
     let (mut groups, mut places) = (Vec::<Vec<_>>::new(), HashMap::new());
     for file in files {
         let place = *places.entry(file.partition()).or_insert(groups.len());
@@ -87,7 +87,7 @@ pub fn drop_partitions(head: &dyn Writable, filters: &[Filter], dry_run: bool) -
     head.commit(|table| {
         let mut change = Change::default();
         dropped = Dropped::default();
-        for files in group(&table.file_groups()?) {
+        for files in group(&table.live_files()?) {
             let levels = table.partition_levels(&*files[0])?;
             let verdicts: Vec<_> = filters.iter().map(|filter| filter.covers(&levels)).collect();
             if verdicts.contains(&Some(true)) {

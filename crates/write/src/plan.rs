@@ -1,7 +1,8 @@
 //! One pass over a commit's rows against one version of the table.
 //!
 //! The pass writes the new rows, and finds the stored rows that they replace. Under merge-on-read
-//! those are marked dead. Under copy-on-write their files are written again without them.
+//! those are marked dead. Under copy-on-write their files are written again without them. In a
+//! table with file groups it only routes the new rows, and the format stores both.
 //!
 //! After a lost race the plan still holds if the winner changed no row with one of its keys.
 //! Checking that costs what the winner wrote, so a large drop is not starved by small ones.
@@ -17,10 +18,11 @@ use tarnfs_base::error::Result;
 use tarnfs_base::store::Location;
 use tarnfs_input::DropMode;
 use tarnfs_table::{
-    Change, Counts, DropSource, FileGroup, RememberedDeletes, UncommittedFiles, WriteBase,
-    WriteMode, WrittenFile,
+    Change, CompactionPace, Counts, DropSource, RememberedDeletes, RewriteInput, TableFile,
+    UncommittedFiles, WriteBase, WriteMode, WrittenFile,
 };
 
+use crate::change_feed::{self, ChangeFeed};
 use crate::data::{DataWriter, FileLayout};
 use crate::drops::{DropSchema, ReadDrop};
 use crate::fold::Fold;
@@ -29,7 +31,8 @@ use crate::key_changes::KeyChanges;
 use crate::keys::{self, Keys};
 use crate::overwrite::ReplacedPartitions;
 use crate::remembered::DeleteMemory;
-use crate::rewrite::{RewriteInput, rewrite};
+use crate::rewrite::rewrite;
+use crate::route::{Router, Routes};
 use crate::window::Windows;
 use crate::{sort_budget, stored_rows};
 
@@ -38,8 +41,8 @@ const EXPANSION: u64 = 8;
 /// Under copy-on-write, small files are written again together, up to this size.
 const REWRITE_BYTES: u64 = 32 << 20;
 
-/// A file group, and some of its rows by position.
-type GroupRows = (Arc<dyn FileGroup>, RoaringTreemap);
+/// A file, and some of its rows by position.
+type FileRows = (Arc<dyn TableFile>, RoaringTreemap);
 
 pub struct CommitPlan {
     base: Arc<dyn WriteBase>,
@@ -47,12 +50,15 @@ pub struct CommitPlan {
     is_overwrite: bool,
     /// The files of the drops' rows.
     written: Vec<Arc<WrittenFile>>,
+    /// In a table with file groups, the drops' rows, for which no file is written yet.
+    routes: Option<Routes>,
+    change_files: Vec<Arc<WrittenFile>>,
     /// The keys of the drops that are in none of the written files.
     unwritten: Arc<Segment>,
-    /// The newly dead rows of the groups that are not written again.
+    /// The newly dead rows of the files that are not written again.
     dead: HashMap<Location, RoaringTreemap>,
-    /// Under copy-on-write, the groups that lose rows, and the files that hold their other rows.
-    replaced: Vec<Arc<dyn FileGroup>>,
+    /// Under copy-on-write, the files that lose rows, and the files that hold their other rows.
+    replaced: Vec<Arc<dyn TableFile>>,
     replacements: Vec<Arc<WrittenFile>>,
     remembered_deletes: RememberedDeletes,
     /// By the drops' numbers.
@@ -67,8 +73,8 @@ impl CommitPlan {
         schema: &Arc<DropSchema>,
         drops: &mut [&mut ReadDrop],
     ) -> Result<Self> {
-        let (env, rules, groups) = (base.env(), base.rules()?, base.file_groups()?);
-        let searched = if schema.keys.key.is_empty() { &[][..] } else { &groups };
+        let (env, rules, files) = (base.env(), base.rules()?, base.live_files()?);
+        let searched = if schema.keys.key.is_empty() { &[][..] } else { &files };
         let overwrite = drops.iter().find(|drop| drop.reader.mode == DropMode::Overwrite);
         let overwrite = overwrite.map(|drop| drop.reader.number());
         let keys = match searched {
@@ -77,6 +83,13 @@ impl CommitPlan {
         };
         let layout = FileLayout::new(base, &keys)?;
         let mut writer = DataWriter::by_key(&layout, sort_budget(env));
+        let mut router =
+            base.grouping()?.map(|grouping| Router::new(env, grouping, &keys, searched));
+        let may_replace = !searched.is_empty() || overwrite.is_some();
+        let feed_layout = (rules.has_change_feed && may_replace)
+            .then(|| change_feed::layout(base, &keys.schema))
+            .transpose()?;
+        let mut feed = feed_layout.as_ref().map(|layout| ChangeFeed::new(&**base, layout));
         let mut memory = DeleteMemory::open(&**base, &keys)?;
         let readers = drops.iter().map(|drop| drop.reader.clone());
         let mut fold = Fold::new(&**base, &keys, searched, readers)?;
@@ -90,7 +103,12 @@ impl CommitPlan {
                 window.rows = key_changes.fill(&window.rows)?;
             }
             let folded = fold.apply(&window, &mut memory)?;
-            writer.write(&folded.rows)?;
+            schema.checks.iter().try_for_each(|rule| (rule.check)(&folded.rows))?;
+            match &mut router {
+                Some(router) => router.push(&folded)?,
+                None => writer.write(&folded.rows)?,
+            }
+            feed.iter_mut().try_for_each(|feed| feed.push(&folded))?;
             let nothing = keys::encode(Vec::new(), folded.unwritten.iter().len())?;
             unwritten.push(&EncodedRun::new(&folded.unwritten, &nothing))?;
             if let Some(replaced) = &mut replaced {
@@ -101,51 +119,56 @@ impl CommitPlan {
         let (remembered_deletes, remembered_file) = memory.finish()?;
         let Fold { mut counts, mut dead, .. } = fold;
         if let Some((number, replaced)) = overwrite.zip(replaced) {
-            counts[number].deleted += replaced.remove(&groups, &mut dead)?;
+            counts[number].deleted += replaced.remove(&files, &mut dead)?;
         }
+        let feed = feed.map(|feed| feed.finish(&keys.schema, &files, &dead)).transpose()?;
+        let (change_files, feed_files) = feed.flatten().unzip();
+        let uncommitted = [data_files, remembered_file].into_iter().chain(feed_files);
         let mut plan = Self {
             base: base.clone(),
             schema: schema.clone(),
             is_overwrite: overwrite.is_some(),
             written,
+            routes: router.map(Router::finish).transpose()?,
+            change_files: change_files.unwrap_or_default(),
             unwritten: unwritten.finish(env, None)?,
             dead: HashMap::new(),
             replaced: Vec::new(),
             replacements: Vec::new(),
             remembered_deletes,
             counts,
-            uncommitted: vec![Arc::new(data_files), Arc::new(remembered_file)],
+            uncommitted: uncommitted.map(Arc::new).collect(),
         };
-        let dead = dead.into_iter().map(|(group, rows)| (groups[group].clone(), rows));
-        match rules.write_mode {
-            WriteMode::MergeOnRead => {
-                plan.dead.extend(dead.map(|(group, rows)| (group.location().clone(), rows)));
-            }
-            WriteMode::CopyOnWrite => plan.rewrite_without(dead)?,
+        let dead = dead.into_iter().map(|(file, rows)| (files[file].clone(), rows));
+        if rules.write_mode == WriteMode::CopyOnWrite && plan.routes.is_none() {
+            plan.rewrite_without(dead)?;
+        } else {
+            plan.dead.extend(dead.map(|(file, rows)| (file.location().clone(), rows)));
         }
         Ok(plan)
     }
 
-    fn rewrite_without(&mut self, dead: impl Iterator<Item = GroupRows>) -> Result<()> {
+    fn rewrite_without(&mut self, dead: impl Iterator<Item = FileRows>) -> Result<()> {
         let mut batches: Vec<Vec<RewriteInput>> = Vec::new();
         let mut bytes = 0;
-        for (group, rows) in dead {
-            self.replaced.push(group.clone());
-            let left_out = Arc::new(rows | &*group.slice().dead_rows(self.base.env())?);
-            if left_out.len() == group.rows() {
+        for (file, rows) in dead {
+            self.replaced.push(file.clone());
+            let left_out = Arc::new(rows | &*file.slice().dead_rows(self.base.env())?);
+            if left_out.len() == file.rows() {
                 continue;
             }
-            if batches.is_empty() || bytes + group.bytes() > REWRITE_BYTES {
+            if batches.is_empty() || bytes + file.bytes() > REWRITE_BYTES {
                 batches.push(Vec::new());
                 bytes = 0;
             }
-            bytes += group.bytes();
+            bytes += file.bytes();
             if let Some(batch) = batches.last_mut() {
-                batch.push(RewriteInput { group, left_out });
+                batch.push(RewriteInput { file, left_out });
             }
         }
         for inputs in batches {
-            let rewritten = rewrite(&self.base, &self.schema.keys.schema, &inputs, &|| Ok(()))?;
+            let rewritten =
+                rewrite(&self.base, &self.schema.keys.schema, &inputs, &CompactionPace::FULL)?;
             self.replacements.extend(rewritten.files);
             self.uncommitted.push(rewritten.uncommitted);
         }
@@ -157,20 +180,23 @@ impl CommitPlan {
         let schema = &self.schema.keys.schema;
         let mut change = Change {
             added: [&self.replacements[..], &self.written].concat(),
-            removed: self.replaced.iter().map(|group| group.location().clone()).collect(),
+            removed: self.replaced.iter().map(|file| file.location().clone()).collect(),
             schema: (*schema != base.rules()?.schema).then(|| schema.clone()),
+            routed: self.routes.as_ref().map(|it| it.rows(self.is_overwrite)).transpose()?,
+            change_files: self.change_files.clone(),
             counts: self.total(),
             sources,
             remembered_deletes: Some(self.remembered_deletes.clone()),
             uncommitted: self.uncommitted.clone(),
             ..Change::default()
         };
-        for group in base.file_groups()?.iter().filter(|_| !self.dead.is_empty()) {
-            let Some(rows) = self.dead.get(group.location()) else { continue };
-            if rows.len() + group.slice().dead_rows(base.env())?.len() == group.rows() {
-                change.removed.push(group.location().clone());
+        for file in base.live_files()?.iter().filter(|_| !self.dead.is_empty()) {
+            let Some(rows) = self.dead.get(file.location()) else { continue };
+            let dead = rows.len() + file.slice().dead_rows(base.env())?.len();
+            if dead == file.rows() && self.routes.is_none() {
+                change.removed.push(file.location().clone());
             } else {
-                change.dead.push((group.location().clone(), rows.clone()));
+                change.dead.push((file.location().clone(), rows.clone()));
             }
         }
         Ok(change)
@@ -189,6 +215,7 @@ impl CommitPlan {
     /// Whether building it again on a later version would give the same.
     pub fn holds_for(&self, later: &dyn WriteBase, schema: &DropSchema) -> Result<bool> {
         if self.is_overwrite
+            || self.routes.is_some()
             || *self.schema != *schema
             || self.base.rules()? != later.rules()?
             || self.base.remembered_deletes()? != later.remembered_deletes()?
@@ -198,27 +225,27 @@ impl CommitPlan {
         Ok(schema.keys.key.is_empty() || !self.conflicts_with(later)?)
     }
 
-    /// Whether the commits since the base changed a group that this plan replaces, or a row with
+    /// Whether the commits since the base changed a file that this plan replaces, or a row with
     /// one of its keys. It is also true where they changed so much that planning again is cheaper.
     fn conflicts_with(&self, later: &dyn WriteBase) -> Result<bool> {
         let (env, keys) = (later.env(), &self.schema.keys);
         let changed = changed_rows(&*self.base, later)?;
-        let is_replaced = |group: &dyn FileGroup| {
-            self.replaced.iter().any(|replaced| replaced.location() == group.location())
+        let is_replaced = |file: &dyn TableFile| {
+            self.replaced.iter().any(|replaced| replaced.location() == file.location())
         };
         let Counts { inserted, updated, deleted, stale, unmatched } = self.total();
         let rows: u64 = changed.iter().map(|(_, rows)| rows.len()).sum();
         if rows > inserted + updated + deleted + stale + unmatched
-            || changed.iter().any(|(group, _)| is_replaced(&**group))
+            || changed.iter().any(|(file, _)| is_replaced(&**file))
         {
             return Ok(true);
         }
         let own = self.written.iter().map(|new| IndexedFile::Own(new.location.clone(), new.bytes));
         let mut written = Index::new(env, Indexed::rows(later, keys)?, own.collect());
         let schema = keys::schema_of(keys.key_fields())?;
-        for (group, rows) in changed {
-            for batch in stored_rows::read(env, &*group, &schema, rows)? {
-                let theirs = sort(&keys::encode_columns(&batch?, 0..keys.key.len())?, None)?;
+        for (file, rows) in changed {
+            for batch in stored_rows::read(env, &*file, &schema, rows)? {
+                let theirs = sort(&keys.of_columns(&batch?, 0..)?, None)?;
                 let theirs: &BinaryArray = theirs.as_binary();
                 let mut shared = !written.find(theirs)?.is_empty();
                 let (probes, all) = (Probes::new(theirs), 0..theirs.iter().len());
@@ -234,7 +261,7 @@ impl CommitPlan {
 
 fn windows(
     base: &dyn WriteBase,
-    searched: &[Arc<dyn FileGroup>],
+    searched: &[Arc<dyn TableFile>],
     drops: &mut [&mut ReadDrop],
 ) -> Result<Windows> {
     let rows =
@@ -244,29 +271,29 @@ fn windows(
     }
     // Each window visits every file, so they are made large. But narrow rows may fetch wide ones.
     let bytes = base.env().memory.limit() / 64;
-    let sum = |of: fn(&dyn FileGroup) -> u64| {
-        searched.iter().fold(0, |sum: u64, group| sum.saturating_add(of(&**group)))
+    let sum = |of: fn(&dyn TableFile) -> u64| {
+        searched.iter().fold(0, |sum: u64, file| sum.saturating_add(of(&**file)))
     };
     let row_bytes =
-        (sum(|group| group.bytes()) / sum(|group| group.rows()).max(1)).saturating_mul(EXPANSION);
+        (sum(|file| file.bytes()) / sum(|file| file.rows()).max(1)).saturating_mul(EXPANSION);
     Windows::new(rows, bytes, 2 * bytes / row_bytes.max(1) as usize)
 }
 
-/// Each group that differs between two versions, with the rows that are live in only one of them.
-fn changed_rows(before: &dyn WriteBase, after: &dyn WriteBase) -> Result<Vec<GroupRows>> {
-    let (env, before) = (after.env(), before.file_groups()?);
-    let mut earlier: HashMap<_, _> = before.iter().map(|group| (group.location(), group)).collect();
+/// Each file that differs between two versions, with the rows that are live in only one of them.
+fn changed_rows(before: &dyn WriteBase, after: &dyn WriteBase) -> Result<Vec<FileRows>> {
+    let (env, before) = (after.env(), before.live_files()?);
+    let mut earlier: HashMap<_, _> = before.iter().map(|file| (file.location(), file)).collect();
     let mut changed = Vec::new();
-    for group in after.file_groups()? {
-        let rows = match earlier.remove(group.location()) {
-            Some(was) if was.slice().id() == group.slice().id() => continue,
-            Some(was) => &*was.slice().dead_rows(env)? ^ &*group.slice().dead_rows(env)?,
-            None => stored_rows::live_positions(env, &*group)?,
+    for file in after.live_files()? {
+        let rows = match earlier.remove(file.location()) {
+            Some(was) if was.slice().id() == file.slice().id() => continue,
+            Some(was) => &*was.slice().dead_rows(env)? ^ &*file.slice().dead_rows(env)?,
+            None => stored_rows::live_positions(env, &*file)?,
         };
-        changed.push((group, rows));
+        changed.push((file, rows));
     }
-    for group in before.iter().filter(|group| earlier.contains_key(group.location())) {
-        changed.push((group.clone(), stored_rows::live_positions(env, &**group)?));
+    for file in before.iter().filter(|file| earlier.contains_key(file.location())) {
+        changed.push((file.clone(), stored_rows::live_positions(env, &**file)?));
     }
     Ok(changed)
 }

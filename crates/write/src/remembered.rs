@@ -52,7 +52,7 @@ impl<'a> DeleteMemory<'a> {
             base,
             list,
             places: keys.key_and_ordering(),
-            index: Index::new(env, Indexed::new(base, keys.key_fields(), value)?, files),
+            index: Index::new(env, Indexed::new(base, keys, value)?, files),
             now_ms: env.clock.now_ms(),
             oldest_ms,
             new: None,
@@ -84,7 +84,7 @@ impl<'a> DeleteMemory<'a> {
         let (file, writer) = match &mut self.new {
             Some(new) => new,
             None => {
-                let (env, root) = (self.base.env(), &self.base.description().location);
+                let (env, root) = (self.base.env(), &self.base.private_root());
                 let (id, newest_ms) = (env.clock.uuid(), self.now_ms);
                 let file = RememberedFile { id, rows: 0, bytes: 0, newest_ms };
                 let upload = env.store.create(&self.uncommitted.add(file.location(root)))?;
@@ -120,5 +120,5 @@ impl<'a> DeleteMemory<'a> {
 }
 
 fn indexed(base: &dyn WriteBase, file: &RememberedFile) -> IndexedFile {
-    IndexedFile::Own(file.location(&base.description().location), file.bytes)
+    IndexedFile::Own(file.location(&base.private_root()), file.bytes)
 }

@@ -1,7 +1,7 @@
 //! Reads chosen rows of data files, with their row lineage where the table has it.
 //!
 //! With row lineage, a row's id and the commit that last changed it are either stored in two
-//! reserved columns, or follow from its position and what its file group records.
+//! reserved columns, or follow from its position and what the table records of its file.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -19,7 +19,7 @@ use roaring::RoaringTreemap;
 use tarnfs_base::env::Env;
 use tarnfs_base::error::{Result, bail};
 use tarnfs_table::parquet_file::{self, Batches, RowFilter, StoredFile};
-use tarnfs_table::{FileGroup, WriteRules};
+use tarnfs_table::{TableFile, WriteRules};
 
 /// A schema with the lineage columns after its own, if the table's rows have lineage.
 pub fn with_lineage(rules: &WriteRules, schema: &SchemaRef) -> Result<SchemaRef> {
@@ -33,13 +33,13 @@ pub fn with_lineage(rules: &WriteRules, schema: &SchemaRef) -> Result<SchemaRef>
 }
 
 /// The positions of a file's live rows.
-pub fn live_positions(env: &Arc<Env>, file: &dyn FileGroup) -> Result<RoaringTreemap> {
+pub fn live_positions(env: &Arc<Env>, file: &dyn TableFile) -> Result<RoaringTreemap> {
     let mut live = RoaringTreemap::new();
     live.insert_range(0..open(env, file)?.rows());
     Ok(live - &*file.slice().dead_rows(env)?)
 }
 
-fn open(env: &Arc<Env>, file: &dyn FileGroup) -> Result<StoredFile> {
+fn open(env: &Arc<Env>, file: &dyn TableFile) -> Result<StoredFile> {
     let (stored, location, rows) = (file.slice().open(env)?, file.location(), file.rows());
     if stored.rows() != rows {
         bail!(
@@ -54,7 +54,7 @@ fn open(env: &Arc<Env>, file: &dyn FileGroup) -> Result<StoredFile> {
 /// The rows at some positions of a file, in order.
 pub fn read(
     env: &Arc<Env>,
-    file: &dyn FileGroup,
+    file: &dyn TableFile,
     schema: &SchemaRef,
     positions: RoaringTreemap,
 ) -> Result<Batches> {
@@ -98,7 +98,7 @@ type FetchedRows = (Vec<RecordBatch>, Vec<(usize, usize)>);
 /// Some columns of rows that are given by file and position.
 pub fn fetch(
     env: &Arc<Env>,
-    files: &[Arc<dyn FileGroup>],
+    files: &[Arc<dyn TableFile>],
     schema: &SchemaRef,
     wanted: &[(usize, u64)],
 ) -> Result<FetchedRows> {

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use nix::errno::Errno;
 use tracing::Span;
 
-use tarnfs_base::error::{Context, Error, ErrorKind, Result, contain_panic, err};
+use tarnfs_base::error::{Context, Error, ErrorKind, Result, contain_bug, err};
 use tarnfs_input::Input;
 use tarnfs_table::DropSource;
 use tarnfs_write::{DropOutcome, DropRequest};
@@ -146,7 +146,7 @@ impl Inbox {
             if let [only] = drops { self.span_of_drop(only) } else { Span::none() }.entered();
         let mut requests = Vec::new();
         for drop in drops {
-            match contain_panic(|| self.request(drop)) {
+            match contain_bug(|| self.request(drop)) {
                 Ok(request) if !request.inputs.is_empty() => requests.push(request),
                 _ if !requests.is_empty() => break,
                 empty_or_refused => return vec![empty_or_refused.map(|_| DropOutcome::default())],
@@ -197,7 +197,7 @@ impl Inbox {
     pub(super) fn validate(&self, drop: &CompleteDrop) -> InboxResult<()> {
         let validate = || match self.request(drop)? {
             request if request.inputs.is_empty() => Ok(()),
-            request => tarnfs_write::validate(&*self.table().head()?.table(), &request),
+            request => tarnfs_write::validate(&*self.table().head()?.last_seen(), &request),
         };
         validate().map_err(|error| self.report(drop, &error))
     }

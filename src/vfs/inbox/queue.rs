@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use tarnfs_base::error::{Error, ErrorKind, Result, contain_panic, err};
+use tarnfs_base::error::{Error, ErrorKind, Result, contain_bug, err};
 
 use super::commit::CompleteDrop;
 use super::disk_name::Condition;
@@ -155,7 +155,7 @@ impl Inboxes {
 
     fn retry_until_empty(&self, path: &[String]) {
         let mut pause = FIRST_PAUSE;
-        while !self.is_stopping() && contain_panic(|| self.retry(path)).is_err() {
+        while !self.is_stopping() && contain_bug(|| self.retry(path)).is_err() {
             std::thread::sleep(pause);
             pause = LONGEST_PAUSE.min(pause * 2);
         }

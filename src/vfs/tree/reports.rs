@@ -64,6 +64,7 @@ fn describe(table: &dyn Table, read_only: Option<&str>, problem: Option<&Error>)
         "snapshot": table.current().map(Snapshot::name),
         "columns": columns.map(|field| json!({"name": field.name, "type": field.field_type, "required": field.required})).collect::<Value>(),
         "key": description.key,
+        "key_scope": (!description.key.is_empty()).then(|| if table.row_identity() == description.key { "table" } else { "partition" }),
         "ordering": description.ordering,
         "partitioning": description.partitioning,
         "time_zone": table.writer_zone().ok().flatten().or(named_zone).map(|zone| zone.to_string()),

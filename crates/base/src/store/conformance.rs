@@ -2,6 +2,7 @@
 //! `TARNFS_CONFORMANCE_URL`, which the S3 and HDFS tests set.
 
 use super::*;
+use crate::error::ErrorKind;
 
 fn with_store(test: impl FnOnce(&Store, &Location)) {
     let directory = tempfile::tempdir().unwrap();

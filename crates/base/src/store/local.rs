@@ -6,10 +6,8 @@ use std::io::{self, BufWriter, Read, Seek, SeekFrom, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use bytes::Bytes;
-use object_store::ObjectStore;
 
 use super::{Backend, DirectoryListing, Location, ObjectInfo, Put, ReadRange, Sink, owner};
 use crate::error::{Result, bail};
@@ -54,8 +52,10 @@ impl Backend for LocalBackend {
     }
 
     fn names(&self, directory: &Location) -> Result<Vec<String>> {
-        let entries = fs::read_dir(path(directory))?.flatten();
-        Ok(entries.filter_map(|entry| entry.file_name().into_string().ok()).collect())
+        let entries = if_present(fs::read_dir(path(directory)))?.into_iter().flatten();
+        Ok(entries
+            .filter_map(|entry| entry.map(|it| it.file_name().into_string().ok()).transpose())
+            .collect::<io::Result<_>>()?)
     }
 
     fn walk(&self, directory: &Location) -> Result<Vec<ObjectInfo>> {
@@ -101,8 +101,11 @@ impl Backend for LocalBackend {
         Ok(sync_directory(path(directory))?)
     }
 
-    fn object_store(&self) -> Result<Arc<dyn ObjectStore>> {
-        Ok(Arc::new(object_store::local::LocalFileSystem::new()))
+    fn delete_directory(&self, directory: &Location) -> Result<()> {
+        match fs::remove_dir(path(directory)) {
+            Err(error) if error.kind() == io::ErrorKind::DirectoryNotEmpty => Ok(()),
+            removed => if_present(removed).map(drop),
+        }
     }
 }
 

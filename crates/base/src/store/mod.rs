@@ -3,6 +3,7 @@
 //! Every call blocks, and a write that returns is durable. The rest of tarnfs runs on plain
 //! threads; the clients that need an async runtime get one here.
 
+mod conditional;
 #[cfg(test)]
 mod conformance;
 mod connect;
@@ -14,17 +15,18 @@ mod remote;
 use std::collections::HashMap;
 use std::io::{self, Write};
 use std::ops::Range;
+use std::path::Path;
 use std::sync::{Arc, LazyLock};
 
 use bytes::Bytes;
-use object_store::ObjectStore;
 use parking_lot::Mutex;
 use tokio::runtime::{Builder, Runtime};
 
+pub use conditional::ConditionalWrites;
 pub use connect::redact;
 pub use location::Location;
 
-use crate::error::{Context, ErrorKind, Result, err};
+use crate::error::{Context, Result, err, if_found};
 use crate::memory::waiting_on_store;
 use crate::metrics::Metrics;
 
@@ -62,6 +64,9 @@ pub enum Put {
     Hint,
 }
 
+/// Given a file's bytes, or `None` if it is absent, gives those to put in their place, if any.
+pub type Revision<'a> = &'a dyn Fn(Option<&[u8]>) -> Result<Option<Bytes>>;
+
 /// One kind of store.
 pub trait Backend: Send + Sync {
     fn get(&self, location: &Location, span: ReadRange) -> Result<(Bytes, ObjectInfo)>;
@@ -82,9 +87,13 @@ pub trait Backend: Send + Sync {
     fn sync(&self, _directory: &Location) -> Result<()> {
         Ok(())
     }
-    /// The same store, for a library that does its own reading.
-    fn object_store(&self) -> Result<Arc<dyn ObjectStore>> {
-        Err(err!(Unsupported, "this store cannot hold Delta tables"))
+    /// Removes a directory if it is empty. Only a disk and HDFS have directories of their own.
+    fn delete_directory(&self, _directory: &Location) -> Result<()> {
+        Ok(())
+    }
+    /// Revises a file unless someone changes it meanwhile, and tells whether it did.
+    fn swap(&self, _location: &Location, _revise: Revision) -> Result<bool> {
+        Err(err!(Unsupported, "only an object store can replace a file conditionally"))
     }
 }
 
@@ -139,10 +148,7 @@ impl Store {
 
     /// Whether a file, not a directory, has this name.
     pub fn exists(&self, location: &Location) -> Result<bool> {
-        match self.head(location) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),
-            found => found.map(|_| true),
-        }
+        Ok(if_found(self.head(location))?.is_some())
     }
 
     /// A directory that does not exist is empty, as on an object store.
@@ -195,9 +201,28 @@ impl Store {
         self.request("delete", location, |backend| backend.delete(location))
     }
 
-    /// The client for a location's store, rooted at the bucket or at `/`.
-    pub fn object_store(&self, location: &Location) -> Result<Arc<dyn ObjectStore>> {
-        self.backend(location)?.object_store()
+    /// Deletes the checksum that Hadoop keeps beside each file that it writes to a local disk. It
+    /// would find ours wrong, once we have replaced the file.
+    pub fn delete_checksum(&self, location: &Location) -> Result<()> {
+        let checksum = location.parent().join(&format!(".{}.crc", location.name()));
+        if checksum.local().is_some_and(Path::exists) { self.delete(&checksum) } else { Ok(()) }
+    }
+
+    pub fn delete_with_checksum(&self, location: &Location) -> Result<()> {
+        self.delete(location).and_then(|()| self.delete_checksum(location))
+    }
+
+    /// Deletes a directory with all that is beneath it.
+    pub fn delete_tree(&self, directory: &Location) -> Result<()> {
+        let DirectoryListing { directories, files } = self.list(directory)?;
+        files.iter().try_for_each(|file| self.delete(&file.location))?;
+        directories.iter().try_for_each(|name| self.delete_tree(&directory.join(name)))?;
+        self.request("delete", directory, |backend| backend.delete_directory(directory))
+    }
+
+    /// Revises a file unless someone changes it meanwhile, and tells whether it did.
+    pub fn swap(&self, location: &Location, revise: Revision) -> Result<bool> {
+        self.request("put", location, |backend| backend.swap(location, revise))
     }
 
     fn write(&self, location: &Location, bytes: Bytes, how: Put) -> Result<()> {

@@ -8,14 +8,15 @@ use bytes::Bytes;
 use futures::TryStreamExt;
 use object_store::path::Path;
 use object_store::{
-    GetOptions, GetRange, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode, WriteMultipart,
+    GetOptions, GetRange, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode, UpdateVersion,
+    WriteMultipart,
 };
 
 use super::{
-    Backend, DirectoryListing, Location, ObjectInfo, Put, ReadRange, Sink, block_on, redact,
-    runtime,
+    Backend, DirectoryListing, Location, ObjectInfo, Put, ReadRange, Revision, Sink, block_on,
+    redact, runtime,
 };
-use crate::error::{Error, ErrorKind, Result, bail, err};
+use crate::error::{Error, ErrorKind, Result, bail, err, if_found};
 
 /// Ends a call that its client has not: the HDFS client has no timeout of its own.
 const DEADLINE: Duration = Duration::from_secs(90);
@@ -105,8 +106,26 @@ impl Backend for RemoteBackend {
         }
     }
 
-    fn object_store(&self) -> Result<Arc<dyn ObjectStore>> {
-        Ok(self.0.clone())
+    fn delete_directory(&self, directory: &Location) -> Result<()> {
+        if directory.scheme() == "hdfs" { self.delete(directory) } else { Ok(()) }
+    }
+
+    fn swap(&self, location: &Location, revise: Revision) -> Result<bool> {
+        let path = path(location)?;
+        let found = if_found(call(async {
+            let reply = self.0.get(&path).await?;
+            Ok((reply.meta.clone(), reply.bytes().await?))
+        }))?;
+        let Some(bytes) = revise(found.as_ref().map(|(_, bytes)| &bytes[..]))? else {
+            return Ok(false);
+        };
+        let mode = found.map_or(PutMode::Create, |(ObjectMeta { e_tag, version, .. }, _)| {
+            PutMode::Update(UpdateVersion { e_tag, version })
+        });
+        match call(self.0.put_opts(&path, bytes.into(), mode.into())) {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(false),
+            put => put.map(|_| true),
+        }
     }
 }
 

@@ -4,56 +4,23 @@
 //! been deleted, or exists gzipped. So a commit is acknowledged only once the newest version is
 //! seen to be ours or to descend from it.
 
-use std::sync::OnceLock;
-
 use bytes::Bytes;
 use iceberg::{TableCreation, TableUpdate};
 
-use tarnfs_base::env::Env;
 use tarnfs_base::error::{Error, ErrorKind, Result, bail, err};
 use tarnfs_base::store::Location;
 
-use super::{HINT, PathPointer, if_found};
+use super::{HINT, PathPointer};
 use crate::metadata_name::{hadoop_number, is_gzip};
 use crate::version::{COMMITTED_VERSION, KEEP_OLD};
 use crate::{CommitStatus, MetadataPointer, MetadataVersion};
+use tarnfs_base::error::if_found;
 
 const CODEC: &str = "write.metadata.compression-codec";
 /// Iceberg's default for [`KEEP_OLD`].
 const DEFAULT_KEPT: u64 = 100;
 /// A hint that took longer to write may have replaced a later writer's.
 const SLOW_HINT_MS: i64 = 500;
-
-/// Whether a store refuses to create a file that exists. Some that speak S3 ignore the condition.
-#[derive(Default)]
-pub struct ConditionalWrites(OnceLock<bool>);
-
-impl ConditionalWrites {
-    pub fn refusal(&self) -> Option<String> {
-        let reason = "its store does not honour conditional writes, so two commits could overwrite \
-                      each other; pass --catalog";
-        (self.0.get() == Some(&false)).then(|| reason.to_owned())
-    }
-
-    fn require(&self, env: &Env, directory: &Location) -> Result<()> {
-        if self.0.get().is_none() && directory.local().is_none() {
-            let probe = directory.join(&format!(".probe-{}.tmp", env.clock.uuid()));
-            env.store.put(&probe, Bytes::from_static(b"first"))?;
-            // One success proves nothing: orphan cleanup may take the probe of a stalled writer.
-            let again = |_| env.store.put_new(&probe, Bytes::from_static(b"again"));
-            let repeated = (0..3).try_for_each(again);
-            // Orphan cleanup takes what cannot be removed now.
-            let _ = env.store.delete(&probe);
-            let honoured = match repeated {
-                Err(error) if error.kind() == ErrorKind::AlreadyExists => true,
-                Err(error) if error.kind() != ErrorKind::Unsupported => return Err(error),
-                _ => false,
-            };
-            self.0.get_or_init(|| honoured);
-        }
-        self.refusal().map_or(Ok(()), |reason| bail!(ReadOnly, "the table is read-only: {reason}"))
-    }
-}
 
 impl PathPointer {
     pub fn create(&self, table: TableCreation) -> Result<()> {
@@ -201,10 +168,7 @@ impl PathPointer {
         let (store, hint) = (&self.env.store, self.directory().join(HINT));
         let started_ms = self.env.clock.now_ms();
         store.put_hint(&hint, number.to_string().into())?;
-        if self.root.local().is_some() {
-            // Hadoop keeps a checksum beside each local file, and would find ours wrong.
-            store.delete(&self.directory().join(&format!(".{HINT}.crc")))?;
-        }
+        store.delete_checksum(&hint)?;
         let may_be_late =
             self.root.local().is_some() || self.env.clock.now_ms() - started_ms > SLOW_HINT_MS;
         if may_be_late && !self.is_last(number)? {

@@ -17,11 +17,12 @@ use parking_lot::Mutex;
 use uuid::Uuid;
 
 use tarnfs_base::env::Env;
-use tarnfs_base::error::{ErrorKind, Result, err};
+use tarnfs_base::error::{Result, err};
 use tarnfs_base::store::Location;
 
-pub use commit::ConditionalWrites;
 pub use other_engines::WRITERS_TAKE_TURNS;
+use tarnfs_base::error::if_found;
+use tarnfs_base::store::ConditionalWrites;
 
 use crate::metadata_name::{hadoop_name, hadoop_number, is_gzip};
 use crate::{MetadataPointer, MetadataVersion};
@@ -189,12 +190,5 @@ impl MetadataPointer for PathPointer {
 
     fn look_for_forks(&self, version: &MetadataVersion) -> Result<()> {
         self.list_and_read(Some(version)).map(drop)
-    }
-}
-
-fn if_found<T>(result: Result<T>) -> Result<Option<T>> {
-    match result {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-        other => other.map(Some),
     }
 }

@@ -8,9 +8,10 @@
 use tarnfs_base::error::{Result, bail};
 use tarnfs_base::store::Location;
 
-use super::{PathPointer, SizeAndTime, if_found};
+use super::{PathPointer, SizeAndTime};
 use crate::MetadataVersion;
 use crate::metadata_name::{self, catalog_number, hadoop_number};
+use tarnfs_base::error::if_found;
 
 /// A file chosen from a listing can be deleted before it is read, if writers are quick.
 const MAX_LISTINGS: u32 = 5;

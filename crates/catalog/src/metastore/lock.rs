@@ -1,9 +1,10 @@
-//! The exclusive table lock that Iceberg's own Hive catalog takes around a commit.
+//! The exclusive table lock that Iceberg's Hive catalog and Hudi's writers take around a commit.
 //!
 //! Only a metastore that runs its housekeeping threads expires a dead client's lock. So that a
 //! killed tarnfs does not block a table for good, a waiter clears locks that other tarnfs
 //! processes stopped renewing. It never touches another engine's.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use tarnfs_base::clock::Clock;
@@ -29,10 +30,10 @@ const ACQUIRED: i64 = 1;
 const WAITING: i64 = 2;
 
 /// Held until dropped.
-pub struct TableLock<'a> {
-    client: &'a MetastoreClient,
-    database: &'a str,
-    table: &'a str,
+pub struct TableLock {
+    client: Arc<MetastoreClient>,
+    database: String,
+    table: String,
     /// Finds the lock again if the reply that gave its id was lost.
     agent: String,
     id: Option<i64>,
@@ -46,15 +47,16 @@ struct ListedLock {
     renewed_ms: i64,
 }
 
-impl<'a> TableLock<'a> {
+impl TableLock {
     pub fn take(
-        client: &'a MetastoreClient,
+        client: Arc<MetastoreClient>,
         clock: &Clock,
-        database: &'a str,
-        table: &'a str,
+        database: &str,
+        table: &str,
     ) -> Result<Self> {
         let agent = format!("{AGENT_PREFIX}{}", clock.uuid());
-        let mut lock = Self { client, database, table, agent, id: None };
+        let mut lock =
+            Self { client, database: database.into(), table: table.into(), agent, id: None };
         let mut state = lock.request()?;
         let (mut waited, mut pause) = (Duration::ZERO, FIRST_PAUSE);
         while state == Some(WAITING) && waited < WAIT {
@@ -82,7 +84,7 @@ impl<'a> TableLock<'a> {
 
     fn request(&mut self) -> Result<Option<i64>> {
         let component =
-            argument(EXCLUSIVE).with(2, TABLE_LEVEL).with(3, self.database).with(4, self.table);
+            argument(EXCLUSIVE).with(2, TABLE_LEVEL).with(3, &*self.database).with(4, &*self.table);
         let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
         let request = argument(vec![component.with(6, NO_TRANSACTION)])
             .with(3, self.client.user())
@@ -101,7 +103,7 @@ impl<'a> TableLock<'a> {
     }
 
     fn listed(&self) -> Result<Vec<ListedLock>> {
-        let request = argument(argument(self.database).with(2, self.table));
+        let request = argument(argument(&*self.database).with(2, &*self.table));
         let reply = self.client.connections.ask("show_locks", &request, &[])?;
         let listed = |lock: &ThriftStruct| {
             let agent = lock.text(13)?.to_owned();
@@ -139,7 +141,7 @@ impl<'a> TableLock<'a> {
     }
 }
 
-impl Drop for TableLock<'_> {
+impl Drop for TableLock {
     fn drop(&mut self) {
         let sought = || Some(self.listed().ok()?.iter().find(|lock| lock.agent == self.agent)?.id);
         if let Some(id) = self.id.or_else(sought) {

@@ -4,6 +4,7 @@ mod client;
 mod connection;
 mod lock;
 mod record;
+mod spark_tables;
 mod table;
 mod value;
 
@@ -13,11 +14,16 @@ use iceberg::TableCreation;
 
 use tarnfs_base::error::{Result, bail};
 use tarnfs_base::store::Location;
-use tarnfs_table::TableFormat;
+use tarnfs_table::{TableFormat, WriteBase};
 
 pub use self::client::MetastoreClient;
-pub use self::record::{HiveColumn, StorageClasses, TableRecord, hive_type, is_latin1, members};
+pub use self::record::{
+    HiveColumn, PARQUET, StorageClasses, TableRecord, hive_type, is_latin1, members,
+};
 
+pub use self::lock::TableLock;
+
+use self::spark_tables::SparkTables;
 use self::table::MetastoreTable;
 use crate::connect::{AllowedRoots, is_directory_name};
 use crate::{Catalog, CatalogEntry, MetadataPointer};
@@ -27,6 +33,7 @@ pub struct MetastoreCatalog {
     roots: AllowedRoots,
     /// Where new databases go.
     warehouse: Option<String>,
+    spark_tables: SparkTables,
 }
 
 impl MetastoreCatalog {
@@ -44,7 +51,12 @@ impl MetastoreCatalog {
             Ok(if location.local().is_some() { hadoop_path(&location) } else { typed.to_owned() })
         };
         let warehouse = warehouse.map(spelled).transpose()?;
-        Ok(Self { client: Arc::new(client), roots, warehouse })
+        Ok(Self {
+            client: Arc::new(client),
+            roots,
+            warehouse,
+            spark_tables: SparkTables::default(),
+        })
     }
 
     fn table(&self, database: &str, name: &str) -> MetastoreTable {
@@ -119,18 +131,42 @@ impl Catalog for MetastoreCatalog {
         path: &[String],
         mut creation: TableCreation,
     ) -> Result<Arc<dyn MetadataPointer>> {
-        let (database, name) = match path {
-            [database, name] if is_plain_name(database) && is_plain_name(name) => (database, name),
-            _ => bail!(
-                Invalid,
-                "name a metastore's table as DATABASE.TABLE, in lower-case letters, digits and _"
-            ),
-        };
+        let (database, name) = new_name(path)?;
         let home = self.home_of(database)?;
         creation.location.get_or_insert(format!("{home}/{name}"));
         let table = self.table(database, name);
         table.create(creation)?;
         Ok(Arc::new(table))
+    }
+
+    fn place(&self, path: &[String]) -> Result<Location> {
+        let (database, name) = new_name(path)?;
+        if self.client.table(database, name)?.is_some() {
+            bail!(AlreadyExists, "{database}.{name} already exists");
+        }
+        let directory = self.roots.admit(&format!("{}/{name}", self.home_of(database)?))?;
+        let listing = self.roots.env.store.list(&directory)?;
+        if !listing.files.is_empty() || !listing.directories.is_empty() {
+            bail!(AlreadyExists, "{directory} is not empty");
+        }
+        Ok(directory)
+    }
+
+    fn register(&self, path: &[String], table: &dyn WriteBase, is_new: bool) -> Result<()> {
+        let [database, name] = path else { return Ok(()) };
+        // Hadoop knows `s3a://` and not `s3://`, so a new table's place is spelled as its database's.
+        let location = is_new.then(|| self.home_of(database).map(|home| format!("{home}/{name}")));
+        self.spark_tables.register(&self.client, database, name, table, location.transpose()?)
+    }
+}
+
+fn new_name(path: &[String]) -> Result<(&String, &String)> {
+    match path {
+        [database, name] if is_plain_name(database) && is_plain_name(name) => Ok((database, name)),
+        _ => bail!(
+            Invalid,
+            "name a metastore's table as DATABASE.TABLE, in lower-case letters, digits and _"
+        ),
     }
 }
 

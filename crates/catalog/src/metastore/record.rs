@@ -119,6 +119,15 @@ impl TableRecord {
         Self(self.0.with(STORAGE, storage))
     }
 
+    /// Sets an option of the table's reader.
+    pub fn with_option(self, key: &str, value: &str) -> Self {
+        let serde = self.storage().child(SERDE).cloned().unwrap_or_default();
+        let mut options = serde.properties(SERDE_PARAMETERS);
+        options.insert(key.to_owned(), value.to_owned());
+        let storage = self.storage().with(SERDE, serde.with(SERDE_PARAMETERS, &options));
+        Self(self.0.with(STORAGE, storage))
+    }
+
     pub fn with_partition_keys(self, keys: &[HiveColumn]) -> Self {
         Self(self.0.with(PARTITION_KEYS, HiveColumn::list(keys)))
     }
@@ -154,6 +163,12 @@ fn remove_statistics(owner: &ThriftStruct, field: i16) -> Option<ThriftStruct> {
     });
     (parameters.len() < count).then(|| owner.clone().with(field, &parameters))
 }
+
+pub const PARQUET: StorageClasses = StorageClasses {
+    input: "org.apache.hadoop.hive.ql.io.parquet.MapredParquetInputFormat",
+    output: "org.apache.hadoop.hive.ql.io.parquet.MapredParquetOutputFormat",
+    serde: "org.apache.hadoop.hive.ql.io.parquet.serde.ParquetHiveSerDe",
+};
 
 /// Whether a metastore on MySQL can store this text. Hive's schema there is in Latin-1.
 pub fn is_latin1(text: &str) -> bool {

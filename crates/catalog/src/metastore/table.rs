@@ -85,8 +85,9 @@ impl MetastoreTable {
     }
 
     fn repoint(&self, base: &MetadataVersion, next: &MetadataVersion, file: &str) -> Result<()> {
-        let take =
-            || TableLock::take(&self.client, &self.roots.env.clock, &self.database, &self.name);
+        let take = || {
+            TableLock::take(self.client.clone(), &self.roots.env.clock, &self.database, &self.name)
+        };
         let lock = waiting_on_store(take)?;
         let (record, previous) = self.current()?;
         if Location::parse(&previous)? != base.location {

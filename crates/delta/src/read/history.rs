@@ -1,28 +1,37 @@
 //! The versions that a log can still rebuild, with their times and operations.
 
 use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use serde::Deserialize;
 
 use tarnfs_base::env::Env;
-use tarnfs_base::error::{Result, bail, err};
+use tarnfs_base::error::{Result, bail, err, if_found};
 use tarnfs_base::memory::memo_key;
 use tarnfs_base::store::{Location, ObjectInfo};
 use tarnfs_table::Snapshot;
+
+use crate::actions::DeltaNote;
 
 memo_key!(OnlyAddsKey(&'a str) => bool);
 
 /// Writers put `commitInfo` first, and it is rarely over a kilobyte.
 const HEAD_BYTES: u64 = 16 << 10;
 
-#[derive(Clone)]
+/// More new commits than this are found by a listing, and not one by one.
+const MAX_PROBED: usize = 8;
+
 pub struct DeltaVersion {
     pub number: u64,
     /// Its commit, or its checkpoint where only that is left.
     pub file: ObjectInfo,
-    time_ms: i64,
-    operation: String,
+    pub time_ms: i64,
+    pub operation: String,
+    /// Tells its commit from any other of the same number, if its writer gave it one.
+    transaction_id: Option<String>,
+    /// Present in the commits of tarnfs.
+    pub note: Option<DeltaNote>,
 }
 
 #[derive(Deserialize)]
@@ -37,6 +46,8 @@ struct CommitInfo {
     in_commit_timestamp: Option<i64>,
     timestamp: Option<i64>,
     operation: Option<String>,
+    txn_id: Option<String>,
+    tarnfs: Option<DeltaNote>,
 }
 
 pub fn commit_file(root: &Location, version: u64) -> Location {
@@ -44,7 +55,11 @@ pub fn commit_file(root: &Location, version: u64) -> Location {
 }
 
 /// Lists the log, and reads the commits that are not among `known`.
-pub fn read(env: &Env, root: &Location, known: &[DeltaVersion]) -> Result<Vec<DeltaVersion>> {
+pub fn read(
+    env: &Env,
+    root: &Location,
+    known: &[Arc<DeltaVersion>],
+) -> Result<Vec<Arc<DeltaVersion>>> {
     let log = root.join("_delta_log");
     let files = env.store.list(&log)?.files;
     if files.is_empty() {
@@ -57,23 +72,77 @@ pub fn read(env: &Env, root: &Location, known: &[DeltaVersion]) -> Result<Vec<De
         let found = known.get(usize::try_from(number.checked_sub(known.first()?.number)?).ok()?)?;
         is_same(&found.file, file).then(|| found.clone())
     };
-    env.parallel_io(files, |(number, file)| match earlier(number, &file) {
-        Some(version) => Ok(version),
-        None => {
-            let is_commit = file.location == commit_file(root, number);
-            let info = if is_commit { commit_info(env, &file)? } else { CommitInfo::default() };
-            // A file's own time, which Spark goes by, does not survive copying the table.
-            let time_ms = info.in_commit_timestamp.or(info.timestamp).unwrap_or(file.modified_ms);
-            let operation = info.operation.unwrap_or_else(|| "UNKNOWN".to_owned());
-            Ok(DeltaVersion { number, file, time_ms, operation })
-        }
+    env.parallel_io(files, |(number, file)| {
+        earlier(number, &file).map_or_else(|| DeltaVersion::read(env, root, number, file), Ok)
     })
 }
 
+/// The commits after those that are known, or `None` if the log must be listed: it has many new
+/// ones, or has been cleaned, or is another table's.
+pub fn read_later(
+    env: &Env,
+    root: &Location,
+    known: &[Arc<DeltaVersion>],
+) -> Result<Option<Vec<Arc<DeltaVersion>>>> {
+    let (Some(first), Some(last)) = (known.first(), known.last()) else { return Ok(None) };
+    let mut later = Vec::new();
+    for number in last.number + 1.. {
+        let Some(file) = if_found(env.store.head(&commit_file(root, number)))? else { break };
+        match if_found(DeltaVersion::read(env, root, number, file))? {
+            Some(version) if later.len() < MAX_PROBED => later.push(version),
+            _ => return Ok(None),
+        }
+    }
+    // A log is cleaned oldest first, so while a commit stands none after it has gone.
+    let witness = if later.is_empty() { last } else { first };
+    let now = if_found(env.store.head(&witness.file.location))?;
+    Ok(now.filter(|now| is_same(now, &witness.file)).map(|_| later))
+}
+
 impl DeltaVersion {
+    fn read(env: &Env, root: &Location, number: u64, file: ObjectInfo) -> Result<Arc<Self>> {
+        let is_commit = file.location == commit_file(root, number);
+        let info = if is_commit { commit_info(env, &file)? } else { CommitInfo::default() };
+        Ok(Arc::new(Self {
+            number,
+            // A file's own time, which Spark goes by, does not survive copying the table.
+            time_ms: info.in_commit_timestamp.or(info.timestamp).unwrap_or(file.modified_ms),
+            operation: info.operation.unwrap_or_else(|| "UNKNOWN".to_owned()),
+            transaction_id: info.txn_id,
+            note: info.tarnfs,
+            file,
+        }))
+    }
+
+    /// Whether its file is still the one that was read. A writer that stalled while the log was
+    /// cleaned can leave another under the same name.
+    pub fn still_stands(&self, env: &Env, root: &Location) -> Result<bool> {
+        let read = || Self::read(env, root, self.number, env.store.head(&self.file.location)?);
+        Ok(if_found(read())?.is_some_and(|now| {
+            is_same(&now.file, &self.file) && now.transaction_id == self.transaction_id
+        }))
+    }
+
+    pub fn is_transaction(&self, id: &str) -> bool {
+        self.transaction_id.as_deref() == Some(id)
+    }
+
+    pub fn snapshot(&self, time_ms: i64) -> Snapshot {
+        let snapshot = Snapshot {
+            id: self.number.to_string(),
+            parent: self.number.checked_sub(1).map(|parent| parent.to_string()),
+            time_ms,
+            operation: self.operation.clone(),
+            counts: None,
+            sources: Vec::new(),
+        };
+        self.note.iter().fold(snapshot, |snapshot, note| note.commit.describe(snapshot))
+    }
+
     /// Tells it from the same version of an earlier table at the same location.
     pub fn id(&self) -> String {
-        format!("{}\0{}\0{}", self.file.location, self.file.size, self.file.modified_ms)
+        let ObjectInfo { location, size, modified_ms } = &self.file;
+        format!("{location}\0{size}\0{modified_ms}\0{:?}", self.transaction_id)
     }
 
     /// Whether every view of the version before it is still there. Reading one commit costs far
@@ -94,20 +163,18 @@ pub fn is_same(a: &ObjectInfo, b: &ObjectInfo) -> bool {
 }
 
 /// Writers' clocks disagree, so a time that does not rise is moved just past the one before.
-pub fn snapshots(versions: &[DeltaVersion]) -> Vec<Snapshot> {
+pub fn rising_times(versions: &[Arc<DeltaVersion>]) -> Vec<i64> {
     let mut time_ms = i64::MIN;
-    let snapshot = |version: &DeltaVersion| {
+    let rising = |version: &Arc<DeltaVersion>| {
         time_ms = version.time_ms.max(time_ms.saturating_add(1));
-        Snapshot {
-            id: version.number.to_string(),
-            parent: version.number.checked_sub(1).map(|parent| parent.to_string()),
-            time_ms,
-            operation: version.operation.clone(),
-            counts: None,
-            sources: Vec::new(),
-        }
+        time_ms
     };
-    versions.iter().map(snapshot).collect()
+    versions.iter().map(rising).collect()
+}
+
+/// The oldest version whose commit or checkpoint a file of the log belongs with.
+pub fn number_of(file: &Location) -> Option<u64> {
+    file.name().split('.').next().filter(|digits| digits.len() == 20)?.parse().ok()
 }
 
 /// The versions from the first that can be rebuilt to the newest, if the newest can be.
@@ -116,11 +183,7 @@ fn retained(files: Vec<ObjectInfo>) -> Option<Vec<(u64, ObjectInfo)>> {
     let mut parts_seen = HashMap::<(u64, u64), u64>::new();
     for file in files {
         let name: Vec<_> = file.location.name().split('.').collect();
-        let Some(Ok(number)) =
-            name.first().filter(|digits| digits.len() == 20).map(|digits| digits.parse::<u64>())
-        else {
-            continue;
-        };
+        let Some(number) = number_of(&file.location) else { continue };
         match name[1..] {
             ["json"] => _ = commits.insert(number, file),
             _ if file.size == 0 => {}

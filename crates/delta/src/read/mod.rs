@@ -2,4 +2,5 @@
 
 pub mod files;
 pub mod history;
+mod scan;
 pub mod vacuum;

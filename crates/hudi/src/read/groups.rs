@@ -7,6 +7,8 @@ use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::sync::Arc;
 
+use tarnfs_table::GroupId;
+
 use super::listing::{DataFileName, FileStamp, ListedPartitions};
 use super::strays::StrayFiles;
 use crate::actions::{CommitMetadata, WriteStat, file_name};
@@ -22,6 +24,10 @@ pub struct TimelinePoint {
 }
 
 impl TimelinePoint {
+    pub fn at(last: usize) -> Self {
+        Self { last, without: Vec::new() }
+    }
+
     pub fn sees(&self, instant: &str, rank: usize) -> bool {
         rank <= self.last && !self.without.iter().any(|other| other == instant)
     }
@@ -49,13 +55,13 @@ pub struct LogFile {
 
 #[derive(Default)]
 pub struct HudiFileGroup {
-    pub partition: Arc<str>,
+    pub id: GroupId,
     /// The committed ones, by instant.
     pub bases: Vec<BaseFile>,
     /// In the order in which they are merged.
     pub logs: Vec<LogFile>,
     /// The instant and rank of the commit that retired it.
-    replaced: Option<(String, usize)>,
+    pub replaced: Option<(String, usize)>,
     /// For a group that a resize makes, that resize's instant, and its rank once it completes.
     made_by: Option<(String, Option<usize>)>,
 }
@@ -120,7 +126,7 @@ pub fn gather(
         let made_by =
             resizes.get(id).map(|instant| ((*instant).to_owned(), timeline.rank(instant)));
         HudiFileGroup {
-            partition: partition.clone(),
+            id: GroupId { partition: partition.clone(), id: id.into() },
             bases,
             logs,
             replaced: evidence.replaced,
@@ -176,11 +182,12 @@ impl GroupEvidence<'_> {
             self.written.iter().map(|(name, commit, written)| (*name, Some((commit, written))));
         let mut logs = BTreeMap::new();
         for (name, written) in listed.chain(written) {
-            let Some(DataFileName { instant, log: Some(order), .. }) = DataFileName::parse(name)
+            let Some(DataFileName { instant, token, log: Some(version), .. }) =
+                DataFileName::parse(name)
             else {
                 continue;
             };
-            let log = logs.entry((instant, order)).or_insert_with(|| LogFile {
+            let log = logs.entry((instant, version, token)).or_insert_with(|| LogFile {
                 name: name.to_owned(),
                 instant: instant.to_owned(),
                 completed: timeline
@@ -228,10 +235,20 @@ impl HudiFileGroup {
         let logs =
             logs.filter_map(|log| Some((timeline.rank(log.commits.first()?)?, &log.completed)));
         bases.map(|base| (base.rank, &base.instant)).chain(logs).map(|(first, instant)| {
-            let next = self.bases.get(self.bases.partition_point(|base| base.instant <= *instant));
-            let ends = [next.map(|base| base.rank), self.replaced.as_ref().map(|(_, rank)| *rank)];
+            // A compaction may complete after a write that gave the group a later base file.
+            let later = &self.bases[self.bases.partition_point(|base| base.instant <= *instant)..];
+            let ends = [
+                later.iter().map(|base| base.rank).min(),
+                self.replaced.as_ref().map(|(_, rank)| *rank),
+            ];
             first..ends.into_iter().flatten().min().unwrap_or(timeline.writes.len())
         })
+    }
+
+    /// The names of its files that are still stored.
+    pub fn stored_names(&self) -> impl Iterator<Item = &String> {
+        let bases = self.bases.iter().filter(|base| base.stamp.is_some()).map(|base| &base.name);
+        bases.chain(self.logs.iter().filter(|log| log.stamp.is_some()).map(|log| &log.name))
     }
 
     /// The instants in its files' names.

@@ -8,11 +8,9 @@ use std::collections::HashMap;
 use iceberg::spec::{Literal, NestedField, NestedFieldRef, PrimitiveType, Schema, Type};
 
 use tarnfs_base::error::{Result, bail};
-use tarnfs_table::{Level, level_value};
+use tarnfs_table::{Level, NULL_LEVEL, level_value};
 
-use crate::config::Config;
-
-const NULL: &str = "__HIVE_DEFAULT_PARTITION__";
+use crate::config::{Config, HIVE_STYLE, URL_ENCODED};
 
 /// What a slice has from its partition.
 #[derive(Clone, Default)]
@@ -40,7 +38,7 @@ pub fn levels<'a>(
         name.push('_');
     }
     let place = |path: &str| {
-        let value = Some(path).filter(|path| !["", NULL].contains(path)).map(str::to_owned);
+        let value = Some(path).filter(|path| !["", NULL_LEVEL].contains(path)).map(str::to_owned);
         HudiPartitionValues { values: vec![value], constants: Vec::new() }
     };
     Ok((
@@ -88,15 +86,15 @@ fn own_levels<'a>(
 /// The value that one part of a path gives a column, if it plainly gives one.
 fn value(config: &Config, column: &NestedField, part: &str) -> Option<Option<Literal>> {
     let bare = part.strip_prefix(column.name.as_str()).and_then(|rest| rest.strip_prefix('='));
-    let hive_style = config.flag("hoodie.datasource.write.hive_style_partitioning");
+    let hive_style = config.flag(HIVE_STYLE);
     if hive_style.is_some_and(|expected| expected != bare.is_some()) {
         return None;
     }
     let text = bare.unwrap_or(part);
-    if text == NULL {
+    if text == NULL_LEVEL {
         return Some(None);
     }
-    let text = match config.flag("hoodie.datasource.write.partitionpath.urlencode") {
+    let text = match config.flag(URL_ENCODED) {
         Some(true) => percent_encoding::percent_decode_str(text).decode_utf8().ok()?,
         _ => text.into(),
     };

@@ -8,11 +8,11 @@ use tarnfs_base::error::{Result, bail};
 use tarnfs_base::store::{DirectoryListing, Location, ObjectInfo};
 
 use crate::actions::CleanPlan;
-use crate::timeline::is_instant;
+use crate::timeline::{Timeline, is_instant};
 
 /// Far above any real partitioning; it stops a cycle of links.
 const MAX_DEPTH: usize = 32;
-const PARTITION_MARKER: &str = ".hoodie_partition_metadata";
+pub const PARTITION_MARKER: &str = ".hoodie_partition_metadata";
 
 /// Tells a file from an earlier one of the same name.
 #[derive(Clone, Copy, Debug)]
@@ -33,8 +33,10 @@ pub struct ListedPartitions(pub BTreeMap<String, Arc<PartitionFiles>>);
 pub struct DataFileName<'a> {
     pub group: &'a str,
     pub instant: &'a str,
-    /// For a log, what orders it among those of its instant: a version, then a writer's token.
-    pub log: Option<(u64, &'a str)>,
+    /// Three numbers that tell apart the tasks, or the attempts, that write one file.
+    pub token: &'a str,
+    /// For a log, its version. With the token, that orders it among those of its instant.
+    pub log: Option<u64>,
 }
 
 impl<'a> DataFileName<'a> {
@@ -42,18 +44,37 @@ impl<'a> DataFileName<'a> {
     pub fn parse(name: &'a str) -> Option<Self> {
         let Some(hidden) = name.strip_prefix('.') else {
             let (stem, format) = name.split_once('.')?;
-            let ((group, _), (_, instant)) = (stem.split_once('_')?, stem.rsplit_once('_')?);
+            let ((group, rest), (_, instant)) = (stem.split_once('_')?, stem.rsplit_once('_')?);
+            let token = rest.split('_').next()?;
             let known = ["parquet", "orc", "hfile", "lance"].contains(&format);
-            return (known && is_instant(instant)).then_some(Self { group, instant, log: None });
+            return (known && is_instant(instant)).then_some(Self {
+                group,
+                instant,
+                token,
+                log: None,
+            });
         };
         let (stem, order) = hidden.split_once(".log.")?;
         let (group, instant) = stem.rsplit_once('_')?;
         let (version, token) = order.split_once('_').unwrap_or((order, ""));
         // A suffix marks change data (`.cdc`) or a checksum (`.crc`).
         let plain = token.bytes().all(|byte| byte.is_ascii_digit() || byte == b'-');
-        let log = Some((version.parse().ok()?, token));
-        (plain && is_instant(instant)).then_some(Self { group, instant, log })
+        let log = Some(version.parse().ok()?);
+        (plain && is_instant(instant)).then_some(Self { group, instant, token, log })
     }
+
+    /// If tarnfs wrote the file, the instant of that write. See [`own_token`].
+    pub fn own_instant(&self) -> Option<String> {
+        let (day, time) = self.token.split_once('-')?.1.split_once('-')?;
+        (day.len() == 8 && time.len() == 9).then(|| [day, time].concat())
+    }
+}
+
+/// The token of tarnfs's files: a number for the attempt, and then the write's instant as a day and
+/// a time. Before Hudi 1.0 nothing else in a log's name tells which write it belongs to.
+pub fn own_token(attempt: u32, instant: &str) -> String {
+    let (day, time) = instant.split_at_checked(8).unwrap_or_default();
+    format!("{attempt}-{day}-{time:.9}")
 }
 
 impl ListedPartitions {
@@ -111,6 +132,34 @@ impl ListedPartitions {
         names.filter_map(|name| Some((&**name, DataFileName::parse(name)?)))
     }
 
+    /// The files that are chosen by their partition and name.
+    pub fn select(&self, root: &Location, is_chosen: impl Fn(&str, &str) -> bool) -> Vec<Location> {
+        let files =
+            self.0.iter().flat_map(|(path, files)| files.keys().map(move |name| (path, name)));
+        files
+            .filter(|(path, name)| is_chosen(path, name))
+            .map(|(path, name)| root.join(path).join(name))
+            .collect()
+    }
+
+    /// Forgets the files of writes that have not completed. If one does, its partitions are listed
+    /// again. If it is rolled back, its files must not pass for archived ones later.
+    pub fn forget_uncommitted(&mut self, timeline: &Timeline, logs_are_named_by_commit: bool) {
+        let is_uncommitted = |name: &str| {
+            DataFileName::parse(name).is_some_and(|name| match name.log {
+                Some(_) if !logs_are_named_by_commit => {
+                    name.own_instant().is_some_and(|it| timeline.rank(&it).is_none())
+                }
+                _ => timeline.rank(name.instant).is_none(),
+            })
+        };
+        for files in
+            self.0.values_mut().filter(|files| files.keys().any(|name| is_uncommitted(name)))
+        {
+            Arc::make_mut(files).retain(|name, _| !is_uncommitted(name));
+        }
+    }
+
     /// Forgets the files of a clean at once, since it removes them one by one.
     pub fn clean(&mut self, plan: &CleanPlan) {
         for (partition, name) in plan.files() {
@@ -134,9 +183,9 @@ mod tests {
 
     #[test]
     fn only_base_and_log_files_have_names() {
-        let base = DataFileName { group: "f-0", instant: "20", log: None };
+        let base = DataFileName { group: "f-0", instant: "20", token: "1-2-3", log: None };
         assert_eq!(DataFileName::parse("f-0_1-2-3_20.parquet"), Some(base));
-        let log = DataFileName { group: "f-0", instant: "20", log: Some((12, "1-2-3")) };
+        let log = DataFileName { group: "f-0", instant: "20", token: "1-2-3", log: Some(12) };
         assert_eq!(DataFileName::parse(".f-0_20.log.12_1-2-3"), Some(log));
         for other in [
             ".f-0_1-2-3_20.parquet.crc",

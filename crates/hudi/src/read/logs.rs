@@ -5,14 +5,13 @@
 //! a log that it does not account for is read, for its blocks' headers.
 
 use std::collections::HashSet;
-use std::io::Write;
 
 use bytes::Bytes;
 
 use tarnfs_base::env::Env;
 use tarnfs_base::error::{Result, bail};
 use tarnfs_base::memory::memo_key;
-use tarnfs_base::store::Location;
+use tarnfs_base::store::{Location, ObjectInfo};
 
 use super::groups::{LogFile, TimelinePoint};
 use super::listing::FileStamp;
@@ -21,12 +20,8 @@ use crate::wire::frames::{self, LogBlockKind};
 
 memo_key!(MarksKey(&'a str) => Vec<LogEvent>);
 
-/// A log up to this size is held in memory while it is read. A larger one is copied to the cache
-/// in pieces of this size, and mapped.
-const HELD_BYTES: u64 = 8 << 20;
-
 /// A log file that holds some of a snapshot's rows.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Log {
     pub location: Location,
     pub stamp: FileStamp,
@@ -42,19 +37,8 @@ impl Log {
     }
 
     pub fn bytes(&self, env: &Env) -> Result<Bytes> {
-        let (key, size) = (self.id(), self.stamp.size);
-        let read =
-            |start: u64| env.store.get_range(&self.location, start..size.min(start + HELD_BYTES));
-        if size > HELD_BYTES {
-            let starts = || (0..size).step_by(HELD_BYTES as usize);
-            env.cache
-                .file(&key, |out| starts().try_for_each(|at| Ok(out.write_all(&read(at)?)?)))?
-                .map()
-        } else if self.location.local().is_some() {
-            read(0)
-        } else {
-            env.cache.block(&key, || read(0))
-        }
+        let FileStamp { size, modified_ms } = self.stamp;
+        env.whole_file(&ObjectInfo { location: self.location.clone(), size, modified_ms })
     }
 }
 

@@ -3,6 +3,7 @@
 pub mod groups;
 pub mod levels;
 pub mod listing;
+mod load;
 pub mod logs;
 pub mod merge;
 pub mod retype;

@@ -6,13 +6,14 @@ use tarnfs_base::error::{Result, bail};
 use tarnfs_base::memory::memo_key;
 use tarnfs_base::store::Location;
 use tarnfs_table::parquet_file::Mapping;
-use tarnfs_table::{Contents, Slice, SliceFile};
+use tarnfs_table::{Contents, GroupId, Level, Slice, SliceFile};
 
 use super::groups::{BaseFile, HudiFileGroup, TimelinePoint};
 use super::levels::{HudiPartitionValues, levels};
 use super::listing::FileStamp;
 use super::logs::{Log, LogInspector};
 use super::merge::{Merge, MergeRules, MergedBaseFile};
+use crate::actions::CommitMetadata;
 use crate::schema::HudiColumns;
 use crate::{HudiTable, timeline};
 
@@ -21,9 +22,17 @@ memo_key!(ContentsKey(&'a Location, String, bool) => Contents);
 
 /// A group's files at one cut.
 struct FileSlice<'a> {
-    partition: &'a str,
+    group: &'a HudiFileGroup,
     base: Option<(&'a str, MergedBaseFile)>,
     logs: Vec<Log>,
+}
+
+/// The rows that a cut sees of one group.
+pub struct GroupSlices<'a> {
+    pub group: &'a HudiFileGroup,
+    /// That of the base file if there is one, and then that of the winning log records if there are logs.
+    pub slices: Vec<Arc<Slice>>,
+    pub merge: Option<Arc<Merge>>,
 }
 
 impl HudiTable {
@@ -43,21 +52,33 @@ impl HudiTable {
 
     fn list_slices(&self, cut: &TimelinePoint, with_logs: bool) -> Result<Contents> {
         let columns = Arc::new(self.columns(cut)?);
-        let live: Vec<_> = self.groups.iter().filter(|group| group.is_live(cut)).collect();
+        let (levels, groups) = self.group_slices(cut, &columns, with_logs, &|_| true)?;
+        let slices = groups.into_iter().flat_map(|group| group.slices).collect();
+        Ok(Contents { schema: columns.schema.clone(), levels, slices })
+    }
+
+    pub(crate) fn group_slices(
+        &self,
+        cut: &TimelinePoint,
+        columns: &Arc<HudiColumns>,
+        with_logs: bool,
+        is_wanted: &dyn Fn(&GroupId) -> bool,
+    ) -> Result<(Vec<Level>, Vec<GroupSlices<'_>>)> {
+        let live: Vec<_> =
+            self.groups.iter().filter(|group| group.is_live(cut) && is_wanted(&group.id)).collect();
         let mut groups =
-            self.env.parallel_io(live, |group| self.files(group, &columns, cut, with_logs))?;
+            self.env.parallel_io(live, |group| self.files(group, columns, cut, with_logs))?;
         groups.retain(|files| files.base.is_some() || !files.logs.is_empty());
-        let mut paths: Vec<_> = groups.iter().map(|files| files.partition).collect();
+        let mut paths: Vec<_> = groups.iter().map(|files| &*files.group.id.partition).collect();
         paths.dedup();
         let (levels, places) = levels(&self.config, &columns.schema, &paths)?;
         // Only a table that has logs to merge is refused for how it merges them.
         let rules = MergeRules::new(&self.config).map(Arc::new);
-        let mut slices = Vec::with_capacity(groups.len());
-        for files in groups {
-            let place = places.get(files.partition).cloned().unwrap_or_default();
-            self.add_slices(files, place, &columns, &rules, &mut slices)?;
-        }
-        Ok(Contents { schema: columns.schema.clone(), levels, slices })
+        let slices = groups.into_iter().map(|files| {
+            let place = places.get(&*files.group.id.partition).cloned().unwrap_or_default();
+            self.slices_of(files, place, columns, &rules)
+        });
+        Ok((levels, slices.collect::<Result<_>>()?))
     }
 
     fn files<'a>(
@@ -67,7 +88,7 @@ impl HudiTable {
         cut: &TimelinePoint,
         with_logs: bool,
     ) -> Result<FileSlice<'a>> {
-        let directory = self.root().join(&group.partition);
+        let directory = self.root().join(&group.id.partition);
         let (base, logs) = group.files(cut);
         let named_by_commit = self.config.names_logs_by_commit();
         let survey =
@@ -81,7 +102,7 @@ impl HudiTable {
         {
             self.env.check_named(file, self.root())?;
         }
-        Ok(FileSlice { partition: &group.partition, base, logs })
+        Ok(FileSlice { group, base, logs })
     }
 
     fn base(
@@ -106,14 +127,13 @@ impl HudiTable {
         columns.mapping(self.evolution.version(instant, recorded))
     }
 
-    fn add_slices(
+    fn slices_of<'a>(
         &self,
-        FileSlice { base, logs, .. }: FileSlice,
+        FileSlice { group, base, logs }: FileSlice<'a>,
         HudiPartitionValues { values, constants }: HudiPartitionValues,
         columns: &Arc<HudiColumns>,
         rules: &Result<Arc<MergeRules>>,
-        slices: &mut Vec<Arc<Slice>>,
-    ) -> Result<()> {
+    ) -> Result<GroupSlices<'a>> {
         let commits = logs.iter().flat_map(|log| &log.commits).map(String::as_str);
         let last =
             commits.clone().chain(base.as_ref().map(|base| base.0)).max().unwrap_or_default();
@@ -135,6 +155,7 @@ impl HudiTable {
                 logs,
             }))
         };
+        let mut slices = Vec::new();
         let mut add = |base, dead, mapping| {
             let (partition, constants) = (values.clone(), constants.clone());
             slices.push(Arc::new(Slice {
@@ -154,21 +175,25 @@ impl HudiTable {
                 mapping,
             );
         }
-        if let Some(merge) = merge {
+        if let Some(merge) = merge.clone() {
             add(SliceFile::Derived(merge), None, Mapping::FieldId(None));
         }
-        Ok(())
+        Ok(GroupSlices { group, slices, merge })
     }
 
-    /// The schema of the last commit that set one.
-    pub(crate) fn columns(&self, cut: &TimelinePoint) -> Result<HudiColumns> {
+    /// The last commit that set a schema, with its instant.
+    pub(crate) fn schema_commit(&self, cut: &TimelinePoint) -> Option<(&str, &CommitMetadata)> {
         let writes = self.timeline.writes.iter().zip(&self.commits).enumerate();
         let with_schema = writes.filter(|(_, (_, commit))| commit.schema().is_some());
         let mut seen =
             with_schema.clone().filter(|(rank, (write, _))| cut.sees(&write.instant, *rank));
         let set = seen.clone().rfind(|(_, (_, commit))| !commit.is_maintenance());
-        let Some((_, (write, commit))) = set.or(seen.next_back()).or(with_schema.clone().next())
-        else {
+        let (_, (write, commit)) = set.or(seen.next_back()).or(with_schema.clone().next())?;
+        Some((&write.instant, commit))
+    }
+
+    pub(crate) fn columns(&self, cut: &TimelinePoint) -> Result<HudiColumns> {
+        let Some((instant, commit)) = self.schema_commit(cut) else {
             if !self.groups.is_empty()
                 && self.config.get("hoodie.table.create.schema").is_none()
                 && !self.commits.is_empty()
@@ -180,7 +205,7 @@ impl HudiTable {
             }
             return HudiColumns::new(None, None, &self.config);
         };
-        let version = self.evolution.version(&write.instant, commit.schema_version());
+        let version = self.evolution.version(instant, commit.schema_version());
         HudiColumns::new(commit.schema(), version, &self.config)
     }
 }

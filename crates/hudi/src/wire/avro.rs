@@ -27,7 +27,7 @@ pub fn decode<'a>(schema: &'a AvroSchemaNode, bytes: &'a [u8]) -> Decoded<Datum<
     cursor.finish().map(|()| datum)
 }
 
-/// The one record of a container file as JSON, with only the record fields that are `wanted`.
+/// The one record of a container file as JSON. See [`decode_as_json`].
 pub fn container(file: &[u8], wanted: &[&str]) -> Decoded<Value> {
     let mut cursor = AvroCursor(file);
     let header = cursor.container_header()?;
@@ -43,7 +43,7 @@ pub fn container(file: &[u8], wanted: &[&str]) -> Decoded<Value> {
     decode_as_json(&*AvroSchemaNode::parse(header.schema())?, cursor.bytes()?, wanted)
 }
 
-/// One value as JSON, with only the record fields that are `wanted`. Booleans become 0 and 1.
+/// One value as JSON. If any record fields are named as `wanted`, the others are left out.
 pub fn decode_as_json(schema: &AvroSchemaNode, bytes: &[u8], wanted: &[&str]) -> Decoded<Value> {
     Ok(json(schema, &decode(schema, bytes)?, wanted))
 }
@@ -92,7 +92,9 @@ fn read<'a>(
 /// Null fields are left out, as Hudi's own JSON may leave them.
 fn json(node: &AvroSchemaNode, datum: &Datum, wanted: &[&str]) -> Value {
     match (node.plain().map(|node| &node.kind), datum) {
+        (Some(AvroType::Boolean), Datum::Integer(flag)) => (*flag != 0).into(),
         (_, Datum::Integer(number)) => (*number).into(),
+        (_, Datum::Real(number)) => (*number).into(),
         (_, Datum::Bytes(text)) => String::from_utf8_lossy(text).into(),
         (Some(AvroType::Array(item)), Datum::List(items)) => {
             items.iter().map(|value| json(item, value, wanted)).collect()
@@ -107,7 +109,8 @@ fn json(node: &AvroSchemaNode, datum: &Datum, wanted: &[&str]) -> Value {
         (Some(AvroType::Record(fields)), Datum::List(values)) => fields
             .iter()
             .zip(values)
-            .filter(|((name, _), value)| **value != Datum::Null && wanted.contains(&name.as_str()))
+            .filter(|(_, value)| **value != Datum::Null)
+            .filter(|((name, _), _)| wanted.is_empty() || wanted.contains(&name.as_str()))
             .map(|((name, field), value)| (name, json(field, value, wanted)))
             .collect(),
         _ => Value::Null,

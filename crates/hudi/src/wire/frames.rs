@@ -6,7 +6,7 @@
 
 use super::{AvroCursor, DecodeError, Decoded};
 
-const MARKER: &[u8] = b"#HUDI#";
+pub const MARKER: &[u8] = b"#HUDI#";
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum LogBlockKind {

@@ -7,10 +7,10 @@ use std::io::Read;
 
 use super::{AvroCursor, DecodeError, Decoded};
 
-const DATA: &[u8] = b"DATABLK*";
-const FILE_INFORMATION: &[u8] = b"FILEINF2";
-const TRAILER: &[u8] = b"TRABLK\"$";
-const HEADER_BYTES: u32 = 33;
+pub const DATA: &[u8] = b"DATABLK*";
+pub const FILE_INFORMATION: &[u8] = b"FILEINF2";
+pub const TRAILER: &[u8] = b"TRABLK\"$";
+pub const HEADER_BYTES: u32 = 33;
 const GZIP_MARKER: &[u8] = b"\x1f\x8b";
 /// A block holds at least one whole record, which may list all the files of a partition.
 const MAX_BLOCK_BYTES: u32 = 256 << 20;

@@ -105,7 +105,7 @@ fn a_catalogs_table_is_read_only_and_its_latest_file_wins_over_a_higher_number()
     let table = table.reopen();
     assert_eq!(table.rows(), "2a");
     assert!(read_only(&table).contains("--catalog"));
-    assert_eq!(table.requests(|| assert!(table.table().newer().unwrap().is_none())), 1.0);
+    assert_eq!(table.requests(|| assert!(table.table().reload().unwrap().is_none())), 1.0);
 }
 
 #[test]

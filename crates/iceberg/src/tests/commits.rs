@@ -282,7 +282,7 @@ fn a_refresh_costs_two_requests_and_a_commit_no_more_as_history_grows() {
     let costs: Vec<_> = (0..45).map(|id| table.requests(|| _ = table.append("a", &[id]))).collect();
     let dearest = |costs: &[f64]| costs.iter().copied().fold(0.0, f64::max);
     assert!(dearest(&costs[33..]) <= dearest(&costs[21..33]), "{costs:?}");
-    assert_eq!(table.requests(|| assert!(table.table().newer().unwrap().is_none())), 2.0);
+    assert_eq!(table.requests(|| assert!(table.table().reload().unwrap().is_none())), 2.0);
     assert_eq!(bucket.names(".json").len(), 21);
     let hint = table.env.store.get(&table.root.join("metadata/version-hint.text")).unwrap();
     assert_eq!(hint, "46");

@@ -5,29 +5,20 @@ use std::sync::Arc;
 
 use iceberg::TableUpdate;
 use iceberg::spec::SnapshotRef;
-use serde::Serialize;
 
 use tarnfs_base::error::{Result, bail};
 use tarnfs_base::store::Location;
 use tarnfs_catalog::is_tarnfs_snapshot;
 use tarnfs_table::policy::MaintenancePolicy;
+use tarnfs_table::{Expired, RetentionOverrides};
 
 use super::on_latest;
 use super::reachable::{self, IfMissing, ReachableFiles};
-use super::retention::{ExpiryPlan, RetentionOverrides, judge};
+use super::retention::{ExpiryPlan, judge};
 use crate::{IcebergTable, TableHead};
 
 /// A plan is void only when someone tags, expires or changes the retention at the same moment.
 const ATTEMPTS: usize = 5;
-
-#[derive(Debug, Default, Serialize)]
-pub struct Expired {
-    /// Their ids, oldest first.
-    pub snapshots: Vec<String>,
-    pub refs: Vec<String>,
-    pub kept_for_grace: usize,
-    pub files: Vec<Location>,
-}
 
 /// `proceed` is told how many files are left to delete, and can stop the deleting.
 pub fn expire(

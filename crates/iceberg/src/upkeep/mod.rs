@@ -11,20 +11,82 @@ mod reachable;
 mod retention;
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use tarnfs_base::error::Result;
-use tarnfs_table::rerun_if_expired;
+use iceberg::TableUpdate;
 
-pub use expire::{Expired, expire};
-pub use history::{rollback, tag, untag};
-pub use orphans::remove_orphans;
-pub use retention::{RetentionOverrides, judge, most_snapshots};
+use tarnfs_base::error::{Result, bail};
+use tarnfs_base::store::Location;
+use tarnfs_table::{
+    Adoption, AdoptionReport, Expired, ExpiryBacklog, Proceed, RetentionOverrides, Snapshot,
+    TableDefinition, Upkeep, rerun_if_expired,
+};
 
 use crate::{IcebergTable, TableHead};
 
+impl Upkeep for TableHead {
+    fn adopt(&self, _: &Adoption, _: bool) -> Result<AdoptionReport> {
+        bail!(
+            Invalid,
+            "only Hudi and Delta tables are adopted; `tarnfs alter` sets up an Iceberg table"
+        )
+    }
+
+    fn alter(
+        &self,
+        plan: &dyn Fn(&TableDefinition) -> Result<Vec<TableUpdate>>,
+        dry_run: bool,
+    ) -> Result<()> {
+        self.commit(|table| {
+            let updates = plan(&TableDefinition::of_iceberg(table.metadata()))?;
+            // Iceberg has rules of its own, such as that no column takes a partition field's name.
+            table.version().apply(
+                table.env(),
+                updates.clone(),
+                table.version().location.clone(),
+            )?;
+            Ok((if dry_run { Vec::new() } else { updates }, ()))
+        })
+    }
+
+    fn tag(&self, name: &str, snapshot: &str, force: bool) -> Result<Snapshot> {
+        history::tag(self, name, snapshot, force)
+    }
+
+    fn untag(&self, name: &str, dry_run: bool) -> Result<String> {
+        history::untag(self, name, dry_run).map(|id| id.to_string())
+    }
+
+    fn rollback(&self, snapshot: &str, dry_run: bool) -> Result<Snapshot> {
+        history::rollback(self, snapshot, dry_run)
+    }
+
+    fn expiry_backlog(&self) -> Result<ExpiryBacklog> {
+        retention::backlog(&self.table())
+    }
+
+    fn expire(
+        &self,
+        overrides: RetentionOverrides,
+        dry_run: bool,
+        proceed: Proceed,
+    ) -> Result<Expired> {
+        expire::expire(self, overrides, dry_run, proceed)
+    }
+
+    fn remove_orphans(
+        &self,
+        older_than: Option<Duration>,
+        dry_run: bool,
+        proceed: Proceed,
+    ) -> Result<Vec<Location>> {
+        orphans::remove_orphans(self, older_than, dry_run, proceed)
+    }
+}
+
 /// Reads the newest version. If another writer's expiry takes a file from under the job, the job
 /// is run again on what that expiry left.
-pub fn on_latest<T>(
+fn on_latest<T>(
     head: &TableHead,
     mut job: impl FnMut(&Arc<IcebergTable>) -> Result<T>,
 ) -> Result<T> {

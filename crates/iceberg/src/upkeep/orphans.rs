@@ -13,7 +13,7 @@ use iceberg::TableUpdate;
 use tarnfs_base::error::{Context, ErrorKind, Result, bail};
 use tarnfs_base::store::{Location, ObjectInfo};
 use tarnfs_catalog::MetadataVersion;
-use tarnfs_table::policy::{DAY, MaintenancePolicy};
+use tarnfs_table::policy::MaintenancePolicy;
 
 use super::reachable::{self, IfMissing, ReachableFiles};
 use crate::{IcebergTable, LAST_ORPHAN_SWEEP, TableHead};
@@ -32,7 +32,7 @@ pub fn remove_orphans(
     let table = head.refresh()?;
     let (env, policy) = (table.env(), MaintenancePolicy::read(table.metadata().properties())?);
     policy.check_may_delete()?;
-    let age = older_than.map_or(policy.orphan_age, |age| age.max(policy.orphan_age.min(DAY)));
+    let age = policy.safe_orphan_age(older_than);
     let mut orphans = Orphans::list(&table, env.clock.ago_ms(age))?;
     orphans.spare(&*head.refresh()?)?;
     orphans.check_versions_are_ours(&table)?;

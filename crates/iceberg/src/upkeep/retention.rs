@@ -9,20 +9,13 @@ use iceberg::spec::{
 
 use tarnfs_base::clock::Clock;
 use tarnfs_base::error::Result;
-use tarnfs_table::Table;
 use tarnfs_table::policy::MaintenancePolicy;
+use tarnfs_table::{ExpiryBacklog, RetentionOverrides, Table};
 
 use crate::IcebergTable;
 
 /// Half of what a metadata file may hold. A summary names each file of its commit's drops.
 const MAX_SUMMARY_BYTES: usize = 64 << 20;
-
-/// What `expire` was told to use in place of the table's properties.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct RetentionOverrides {
-    pub older_than: Option<Duration>,
-    pub retain_last: Option<usize>,
-}
 
 #[derive(Debug, Default)]
 pub struct ExpiryPlan {
@@ -50,8 +43,39 @@ pub fn judge(table: &IcebergTable, overrides: RetentionOverrides) -> Result<Expi
     Ok(rules.judge(table.references()))
 }
 
+pub fn backlog(table: &IcebergTable) -> Result<ExpiryBacklog> {
+    let policy = MaintenancePolicy::read(table.metadata().properties())?;
+    let plan = policy.may_delete.then(|| judge(table, RetentionOverrides::default()));
+    let plan = plan.transpose()?.unwrap_or_default();
+    let warning = warning(table, &policy);
+    Ok(ExpiryBacklog { snapshots: plan.snapshots.len(), is_due: !plan.is_empty(), warning })
+}
+
+fn warning(table: &IcebergTable, policy: &MaintenancePolicy) -> Option<String> {
+    let (metadata, most) = (table.metadata(), most_snapshots(table.metadata(), policy));
+    let count = metadata.snapshots().len();
+    if count < most {
+        return None;
+    }
+    if !policy.may_delete {
+        return Some(format!(
+            "{count} snapshots slow every commit, and none can expire while gc.enabled is false"
+        ));
+    }
+    let oldest = metadata.snapshot_by_id(metadata.history().first()?.snapshot_id)?;
+    let is_cut = count > most || oldest.parent_snapshot_id().is_some();
+    (is_cut && oldest.timestamp_ms() > table.env().clock.ago_ms(policy.max_age)).then(|| {
+        let limit = if most < policy.max_snapshots {
+            "the metadata's size"
+        } else {
+            "tarnfs.max-snapshots"
+        };
+        format!("{limit} keeps {most} snapshots, so some expire before their retention time")
+    })
+}
+
 /// `tarnfs.max-snapshots`, or fewer if that many would not fit in the metadata file.
-pub fn most_snapshots(metadata: &TableMetadata, policy: &MaintenancePolicy) -> usize {
+fn most_snapshots(metadata: &TableMetadata, policy: &MaintenancePolicy) -> usize {
     let entries = metadata.snapshots().flat_map(|each| &each.summary().additional_properties);
     let bytes: usize = entries.map(|(name, value)| name.len() + value.len()).sum();
     let mean = bytes / metadata.snapshots().len().max(1);

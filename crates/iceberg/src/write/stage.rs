@@ -13,7 +13,7 @@ use iceberg::spec::{
 
 use tarnfs_base::error::{Result, bail};
 use tarnfs_base::store::Location;
-use tarnfs_table::{Counts, DropSource, RememberedDeletes};
+use tarnfs_table::{Counts, DropSource, RememberedDeletes, WriteBase};
 
 use super::manifest_writer::{Removed, SnapshotIds};
 use super::merge::Manifests;
@@ -112,7 +112,7 @@ impl IcebergTable {
     }
 
     pub(crate) fn check_writable(&self) -> Result<()> {
-        match self.refusal() {
+        match WriteBase::refusal(self) {
             Some(reason) => bail!(ReadOnly, "the table is read-only: {reason}"),
             None => Ok(()),
         }

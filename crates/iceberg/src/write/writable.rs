@@ -1,6 +1,6 @@
 //! Iceberg's side of the write seam.
 //!
-//! A file group is a data file with its delete files. A [`Change`] becomes manifest entries, with
+//! A table file is a data file with its delete files. A [`Change`] becomes manifest entries, with
 //! position deletes or deletion vectors for its dead rows, in one new snapshot.
 
 use std::collections::HashSet;
@@ -8,15 +8,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use iceberg::TableUpdate;
-use iceberg::spec::{Datum, FormatVersion, Schema, Struct, Transform};
+use iceberg::spec::{Datum, FormatVersion, Schema, SchemaRef, Struct, Transform};
 
 use tarnfs_base::env::Env;
 use tarnfs_base::error::{Result, bail, contain_bug, err};
 use tarnfs_base::properties::Properties;
 use tarnfs_base::store::Location;
+use tarnfs_table::parquet_file::NewFile;
 use tarnfs_table::{
-    Change, CommitOutcome, FileGroup, RememberedDeletes, Slice, Transaction, Writable, WriteBase,
-    WriteMode, WriteRules, compression,
+    Change, CommitOutcome, RememberedDeletes, Slice, TableDefinition, TableFile, Transaction,
+    Writable, WriteBase, WriteMode, WriteRules, compression, key_ids,
 };
 
 use super::summary;
@@ -91,6 +92,18 @@ impl WriteBase for IcebergTable {
         &self.env
     }
 
+    fn version_id(&self) -> String {
+        self.version.location.to_string()
+    }
+
+    fn refusal(&self) -> Option<&str> {
+        self.refusal.as_deref()
+    }
+
+    fn definition(&self) -> Result<TableDefinition> {
+        Ok(TableDefinition::of_iceberg(self.metadata()))
+    }
+
     /// The defaults of Iceberg's own properties are Iceberg's.
     fn rules(&self) -> Result<Arc<WriteRules>> {
         let metadata = self.metadata();
@@ -101,10 +114,12 @@ impl WriteBase for IcebergTable {
         Ok(Arc::new(WriteRules {
             table_id: format!("{} {:?}", metadata.uuid(), text("schema.name-mapping.default")),
             schema: metadata.current_schema().clone(),
+            key: key_ids(metadata.current_schema()),
             last_column_id: metadata.last_column_id(),
             partition_spec: metadata.default_partition_spec().clone(),
             sort_order: metadata.default_sort_order().clone(),
             has_row_lineage: metadata.format_version() >= FormatVersion::V3,
+            has_change_feed: false,
             write_mode: WriteMode::read(&read)?,
             target_file_bytes: target_file_bytes.unwrap_or(512 << 20),
             compression: compression(&read)?,
@@ -118,18 +133,18 @@ impl WriteBase for IcebergTable {
         current.map_or(0, |snapshot| snapshot.sequence_number())
     }
 
-    fn file_groups(&self) -> Result<Vec<Arc<dyn FileGroup>>> {
+    fn live_files(&self) -> Result<Vec<Arc<dyn TableFile>>> {
         Ok(self.files(None)?.data.iter().map(|file| file.clone() as _).collect())
     }
 
-    fn clean_group_count(&self) -> Option<usize> {
+    fn clean_file_count(&self) -> Option<usize> {
         let Some(current) = self.metadata().current_snapshot() else { return Some(0) };
         let has_no_deletes = summary::number(current, "total-delete-files") == Some(0);
         summary::number(current, "total-data-files").filter(|_| has_no_deletes)
     }
 
-    fn partition_levels(&self, group: &dyn FileGroup) -> Result<Vec<(String, Option<String>)>> {
-        let (spec_id, partition) = group.partition();
+    fn partition_levels(&self, file: &dyn TableFile) -> Result<Vec<(String, Option<String>)>> {
+        let (spec_id, partition) = file.partition();
         self.levels_of(spec_id, partition)
     }
 
@@ -143,9 +158,10 @@ impl WriteBase for IcebergTable {
         self.remembered_at(None)
     }
 
-    fn new_file_location(&self, partition: &Struct) -> Location {
+    fn new_file(&self, partition: &Struct, _: &SchemaRef) -> Result<NewFile> {
         let name = format!("{}.parquet", self.env.clock.uuid().simple());
-        self.data_location(self.metadata().default_partition_spec(), partition, &name)
+        let spec = self.metadata().default_partition_spec();
+        Ok(NewFile { location: self.data_location(spec, partition, &name), form: None })
     }
 
     fn sync(&self) -> Result<()> {
@@ -155,7 +171,7 @@ impl WriteBase for IcebergTable {
     }
 }
 
-impl FileGroup for LiveFile {
+impl TableFile for LiveFile {
     fn slice(&self) -> &Arc<Slice> {
         &self.slice
     }

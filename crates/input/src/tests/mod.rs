@@ -49,6 +49,7 @@ fn table(columns: &str) -> TestTable {
         fields.push(NestedField::new(id, bare, of, name.ends_with(['*', '!'])).into());
     }
     let target = TargetTable {
+        key_scope: Vec::new(),
         schema: Schema::builder().with_fields(fields).build().unwrap().into(),
         key,
         ordering,

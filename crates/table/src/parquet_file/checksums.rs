@@ -13,7 +13,7 @@ use arrow::datatypes::SchemaRef;
 use bytes::Bytes;
 use parquet::arrow::arrow_writer::{ArrowColumnWriter, ArrowRowGroupWriterFactory, compute_leaves};
 use parquet::column::writer::ColumnCloseResult;
-use parquet::file::metadata::{ColumnChunkMetaData, RowGroupMetaData};
+use parquet::file::metadata::{ColumnChunkMetaData, KeyValue, RowGroupMetaData};
 use parquet::file::properties::WriterPropertiesBuilder;
 use parquet::file::writer::{SerializedFileWriter, SerializedRowGroupWriter, TrackedWrite};
 use parquet::schema::types::SchemaDescPtr;
@@ -131,6 +131,10 @@ impl<W: Write + Send> ChecksumWriter<W> {
         group.close()?;
         self.file.flush()?;
         Ok(self.out.write_all(&std::mem::take(self.file.inner_mut()))?)
+    }
+
+    pub fn add_to_footer(&mut self, entry: KeyValue) {
+        self.file.append_key_value_metadata(entry);
     }
 
     /// Writes the footer, and gives back what the file was written to.

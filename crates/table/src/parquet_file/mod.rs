@@ -12,6 +12,7 @@ mod mapping;
 mod page_check;
 mod pages;
 mod schema;
+mod stored_form;
 
 use std::io::Write;
 
@@ -33,7 +34,8 @@ pub use constant::{constant_array, initial_default, write_default};
 pub use file::StoredFile;
 pub use mapping::{Mapping, StoredNames, TypeRules};
 pub use page_check::CheckedHeader;
-pub use schema::{arrow_schema, arrow_type, is_uuid, parquet_schema, project};
+pub use schema::{arrow_schema, arrow_type, fixed_decimal, is_uuid, parquet_schema, project};
+pub use stored_form::{NewFile, StoredForm, narrow, narrowing_checks, with_leaves};
 
 pub type Batches = Box<dyn Iterator<Item = Result<RecordBatch>> + Send>;
 

@@ -15,6 +15,8 @@ use tarnfs_base::error::{Result, bail, err};
 
 const EXTENSION: &str = "ARROW:extension:name";
 const UUID: &str = "arrow.uuid";
+/// On a field of fixed-length bytes that hold a decimal, its precision and scale.
+const DECIMAL: &str = "tarnfs:decimal";
 
 /// The schema of every batch of a table's rows. Each field carries its id.
 pub fn arrow_schema(schema: &Schema) -> Result<ArrowSchemaRef> {
@@ -56,6 +58,14 @@ pub fn is_uuid(field: &Field) -> bool {
     field.metadata().get(EXTENSION).is_some_and(|name| name == UUID)
 }
 
+/// A field of decimals as one that is stored in `bytes` bytes, whatever their precision.
+pub fn fixed_decimal(field: &Field, bytes: i32) -> Field {
+    let DataType::Decimal128(precision, scale) = field.data_type() else { return field.clone() };
+    let mut metadata = field.metadata().clone();
+    metadata.insert(DECIMAL.to_owned(), format!("{precision},{scale}"));
+    field.clone().with_data_type(DataType::FixedSizeBinary(bytes)).with_metadata(metadata)
+}
+
 /// The top-level columns with these ids, in this order.
 pub fn project(schema: &Schema, ids: &[i32]) -> Result<SchemaRef> {
     let column = |id: &i32| {
@@ -69,33 +79,47 @@ pub fn project(schema: &Schema, ids: &[i32]) -> Result<SchemaRef> {
 /// The Parquet schema that tarnfs writes for batches of [`arrow_schema`].
 pub fn parquet_schema(schema: &ArrowSchema) -> Result<SchemaDescriptor> {
     let converted = ArrowSchemaConverter::new().schema_root("table").convert(schema)?;
-    let uuids: Vec<_> = schema
-        .flattened_fields()
-        .into_iter()
-        .filter(|field| is_uuid(field))
-        .filter_map(field_id)
-        .collect();
-    Ok(SchemaDescriptor::new(annotate_uuids(&converted.root_schema_ptr(), &uuids)?))
+    let meaning = |field: &Field| {
+        if is_uuid(field) {
+            return Some(LogicalType::Uuid);
+        }
+        let (precision, scale) = field.metadata().get(DECIMAL)?.split_once(',')?;
+        Some(LogicalType::Decimal {
+            precision: precision.parse().ok()?,
+            scale: scale.parse().ok()?,
+        })
+    };
+    let fields = schema.flattened_fields().into_iter();
+    let meanings = fields.filter_map(|field| Some((field_id(field)?, meaning(field)?))).collect();
+    Ok(SchemaDescriptor::new(annotate(&converted.root_schema_ptr(), &meanings)?))
 }
 
 pub fn field_id(field: &Field) -> Option<i32> {
     field.metadata().get(PARQUET_FIELD_ID_META_KEY)?.parse().ok()
 }
 
-fn annotate_uuids(node: &TypePtr, uuids: &[i32]) -> Result<TypePtr> {
+/// Says what the fixed-length bytes of some fields, given by id, stand for.
+fn annotate(node: &TypePtr, meanings: &HashMap<i32, LogicalType>) -> Result<TypePtr> {
     let info = node.get_basic_info();
     Ok(match &**node {
         ParquetType::GroupType { fields, .. } => {
             let fields =
-                fields.iter().map(|field| annotate_uuids(field, uuids)).collect::<Result<_>>()?;
+                fields.iter().map(|field| annotate(field, meanings)).collect::<Result<_>>()?;
             Arc::new(ParquetType::GroupType { basic_info: info.clone(), fields })
         }
-        _ if info.has_id() && uuids.contains(&info.id()) => {
-            let builder =
+        ParquetType::PrimitiveType { type_length, .. }
+            if info.has_id()
+                && let Some(meaning) = meanings.get(&info.id()) =>
+        {
+            let mut builder =
                 ParquetType::primitive_type_builder(info.name(), Physical::FIXED_LEN_BYTE_ARRAY);
-            let builder = builder.with_length(16).with_logical_type(Some(LogicalType::Uuid));
+            if let LogicalType::Decimal { precision, scale } = meaning {
+                builder = builder.with_precision(*precision).with_scale(*scale);
+            }
+            let builder =
+                builder.with_length(*type_length).with_logical_type(Some(meaning.clone()));
             Arc::new(builder.with_repetition(info.repetition()).with_id(Some(info.id())).build()?)
         }
-        _ => node.clone(),
+        ParquetType::PrimitiveType { .. } => node.clone(),
     })
 }

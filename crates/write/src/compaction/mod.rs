@@ -14,49 +14,24 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use roaring::RoaringTreemap;
-use serde::Serialize;
 
-use tarnfs_base::error::{Error, ErrorKind, Result, err};
-use tarnfs_base::memory::{JobContext, Purpose};
+use tarnfs_base::error::{Error, ErrorKind, Result, bail};
+use tarnfs_base::memory::Purpose;
 use tarnfs_base::store::Location;
-use tarnfs_table::{Change, FileGroup, Writable, WriteBase, WriteMode};
+use tarnfs_table::{
+    Change, Compacted, CompactionPace, GroupId, RewriteInput, TableFile, Writable, WriteBase,
+    WriteMode,
+};
 
 pub use select::{CompactionTask, Effort, tasks};
 
-use crate::{RewriteInput, Rewritten};
+use crate::rewrite::Rewritten;
 
 /// Small partitions share a commit, up to this much work: all that an interruption can lose.
 const BATCH_BYTES: u64 = 64 << 20;
 const BATCH_TIME: Duration = Duration::from_secs(5);
-/// Against a busy thread of normal priority this gets a tenth of a core, so it yields but ends.
-const NICENESS: i32 = 10;
 /// Memory to reserve for each stored byte that is rewritten.
 const MEMORY_PER_BYTE: u64 = 16;
-
-/// How a compaction shares the machine.
-pub struct CompactionPace<'a> {
-    /// Rewrite at low priority.
-    pub yields: bool,
-    /// Asked between batches of rows; an error stops the work.
-    pub proceed: &'a (dyn Fn() -> Result<()> + Sync),
-    /// Told the input bytes of each task as it ends.
-    pub progress: &'a dyn Fn(u64),
-}
-
-impl CompactionPace<'static> {
-    pub const FULL: Self = Self { yields: false, proceed: &|| Ok(()), progress: &|_| () };
-}
-
-#[derive(Debug, Default, Serialize)]
-pub struct Compacted {
-    pub commits: u64,
-    pub files_removed: usize,
-    pub bytes_removed: u64,
-    pub files_added: usize,
-    pub bytes_added: u64,
-    /// Tasks whose files another commit took first.
-    pub abandoned: usize,
-}
 
 /// A task's new files, not yet committed.
 struct CompactionOutput {
@@ -66,12 +41,12 @@ struct CompactionOutput {
 
 /// What an output's commit must do to one version of the table.
 struct CarriedOver {
-    removed: Vec<Arc<dyn FileGroup>>,
+    removed: Vec<Arc<dyn TableFile>>,
     /// The dead rows of each new file.
     dead: Vec<RoaringTreemap>,
 }
 
-type GroupsByLocation = HashMap<Location, Arc<dyn FileGroup>>;
+type FilesByLocation = HashMap<Location, Arc<dyn TableFile>>;
 
 /// Runs tasks in order, adding to `done` as each batch is committed. A damaged file fails the
 /// call, but only after the other tasks have been done.
@@ -81,6 +56,9 @@ pub fn compact(
     pace: &CompactionPace,
     done: &mut Compacted,
 ) -> Result<()> {
+    if let Some(compactor) = head.group_compactor() {
+        return compactor.compact(&tasks.iter().map(groups).collect::<Vec<_>>(), pace, done);
+    }
     let (mut tasks, mut damage) = (VecDeque::from(tasks), Ok(()));
     while !tasks.is_empty() {
         let (start, live) = head.on_latest(|table| Ok((table.clone(), by_location(&**table)?)))?;
@@ -98,9 +76,23 @@ pub fn compact(
     damage
 }
 
+/// Writes the plan of some tasks for another engine to run. See [`GroupCompactor::schedule`].
+///
+/// [`GroupCompactor::schedule`]: tarnfs_table::GroupCompactor::schedule
+pub fn schedule(head: &dyn Writable, tasks: &[CompactionTask]) -> Result<Option<(String, usize)>> {
+    let Some(compactor) = head.group_compactor() else {
+        bail!(Unsupported, "only a Hudi table has plans that another engine can run");
+    };
+    compactor.schedule(&tasks.iter().flat_map(groups).collect::<Vec<_>>())
+}
+
+fn groups(task: &CompactionTask) -> Vec<GroupId> {
+    task.files.iter().filter_map(|unit| unit.group().cloned()).collect()
+}
+
 fn rewrite_batch(
     head: &dyn Writable,
-    (start, live): (&Arc<dyn WriteBase>, &GroupsByLocation),
+    (start, live): (&Arc<dyn WriteBase>, &FilesByLocation),
     tasks: &mut VecDeque<CompactionTask>,
     pace: &CompactionPace,
     outputs: &mut Vec<CompactionOutput>,
@@ -136,37 +128,20 @@ fn rewrite_batch(
 
 fn rewrite(
     table: &Arc<dyn WriteBase>,
-    files: &[Arc<dyn FileGroup>],
+    files: &[Arc<dyn TableFile>],
     pace: &CompactionPace,
 ) -> Result<CompactionOutput> {
     (pace.proceed)()?;
     // Readers wait on these same fetches, so they are not left to a thread of low priority.
-    let inputs = table.env().parallel_io(files.to_vec(), |group| {
-        group.slice().open(table.env())?;
-        Ok(RewriteInput { left_out: group.slice().dead_rows(table.env())?, group })
+    let inputs = table.env().parallel_io(files.to_vec(), |file| {
+        file.slice().open(table.env())?;
+        Ok(RewriteInput { left_out: file.slice().dead_rows(table.env())?, file })
     })?;
-    let (proceed, rules) = (pace.proceed, table.rules()?);
     tracing::debug!(files = files.len(), "compacting");
-    let bytes =
-        files.iter().map(|group| group.bytes()).sum::<u64>().saturating_mul(MEMORY_PER_BYTE);
+    let bytes = files.iter().map(|file| file.bytes()).sum::<u64>().saturating_mul(MEMORY_PER_BYTE);
     let _memory = table.env().memory.reserve(Purpose::Compact, bytes as usize);
-    let job = || crate::rewrite(table, &rules.schema, &inputs, proceed);
-    let rewritten = if pace.yields { at_low_priority(job) } else { job() }?;
+    let rewritten = crate::rewrite::rewrite(table, &table.rules()?.schema, &inputs, pace)?;
     Ok(CompactionOutput { inputs, rewritten })
-}
-
-/// A thread cannot take its priority back, and the commit needs it: so the job gets its own.
-fn at_low_priority<T: Send>(job: impl FnOnce() -> Result<T> + Send) -> Result<T> {
-    let context = JobContext::current();
-    std::thread::scope(|scope| {
-        let thread = std::thread::Builder::new().name("compact".to_owned());
-        let running = thread.spawn_scoped(scope, || {
-            // SAFETY: no memory is involved. On Linux this changes the calling thread alone.
-            unsafe { libc::nice(NICENESS) };
-            context.run(job)
-        })?;
-        running.join().unwrap_or_else(|_| Err(err!(Internal, "a bug in tarnfs ended a compaction")))
-    })
 }
 
 fn commit(
@@ -192,7 +167,7 @@ fn commit(
         };
         let added = &output.rewritten.files;
         done.files_removed += removed.len();
-        done.bytes_removed += removed.iter().map(|group| group.bytes()).sum::<u64>();
+        done.bytes_removed += removed.iter().map(|file| file.bytes()).sum::<u64>();
         done.files_added += added.len();
         done.bytes_added += added.iter().map(|new| new.bytes).sum::<u64>();
         tracing::info!(snapshot, removed = removed.len(), added = added.len(), "compacted files");
@@ -204,8 +179,8 @@ fn commit(
 fn read_ahead(table: &dyn WriteBase, outputs: &[CompactionOutput]) -> Result<()> {
     let live = by_location(table)?;
     let inputs = outputs.iter().flat_map(|output| &output.inputs);
-    let current = inputs.filter_map(|input| live.get(input.group.location()));
-    let touched = current.map(|group| group.slice()).filter(|slice| slice.dead.is_some());
+    let current = inputs.filter_map(|input| live.get(input.file.location()));
+    let touched = current.map(|file| file.slice()).filter(|slice| slice.dead.is_some());
     table.env().parallel_io(touched.collect(), |slice| slice.dead_rows(table.env())).map(drop)
 }
 
@@ -218,7 +193,7 @@ fn change(
     let mut change = Change { compacts: Some(start.sequence_number()), ..Change::default() };
     for (CompactionOutput { rewritten, .. }, carried) in outputs.iter().zip(carried) {
         let Some(carried) = carried else { continue };
-        change.removed.extend(carried.removed.iter().map(|group| group.location().clone()));
+        change.removed.extend(carried.removed.iter().map(|file| file.location().clone()));
         change.added.extend(rewritten.files.clone());
         change.uncommitted.push(rewritten.uncommitted.clone());
         let dead = rewritten.files.iter().zip(&carried.dead).filter(|(_, rows)| !rows.is_empty());
@@ -246,15 +221,15 @@ fn carry_all(
 /// Gives `None` where an output must be given up.
 fn carry(
     table: &dyn WriteBase,
-    live: &GroupsByLocation,
+    live: &FilesByLocation,
     output: &CompactionOutput,
 ) -> Result<Option<CarriedOver>> {
     let (mut removed, mut newly_dead) = (Vec::new(), Vec::new());
     let (mut written, mut taken) = (0, 0);
-    for RewriteInput { group, left_out } in &output.inputs {
-        let kept = group.rows().saturating_sub(left_out.len());
+    for RewriteInput { file, left_out } in &output.inputs {
+        let kept = file.rows().saturating_sub(left_out.len());
         written += kept;
-        let dead = match live.get(group.location()) {
+        let dead = match live.get(file.location()) {
             Some(now) => {
                 removed.push(now.clone());
                 now.slice().dead_rows(table.env())?
@@ -262,7 +237,7 @@ fn carry(
             None => {
                 taken += kept;
                 let mut all = RoaringTreemap::clone(left_out);
-                all.insert_range(0..group.rows());
+                all.insert_range(0..file.rows());
                 Arc::new(all)
             }
         };
@@ -277,13 +252,13 @@ fn carry(
     Ok(Some(CarriedOver { removed, dead: output.rewritten.landed(&newly_dead)? }))
 }
 
-/// Whether a later commit has removed one of these groups, or changed its dead rows.
-fn changed(head: &dyn Writable, inputs: &[Arc<dyn FileGroup>]) -> Result<bool> {
+/// Whether a later commit has removed one of these files, or changed its dead rows.
+fn changed(head: &dyn Writable, inputs: &[Arc<dyn TableFile>]) -> Result<bool> {
     let live = head.on_latest(|table| by_location(&**table))?;
-    let now = |group: &dyn FileGroup| live.get(group.location()).map(|now| now.slice().id());
-    Ok(inputs.iter().any(|group| now(&**group) != Some(group.slice().id())))
+    let now = |file: &dyn TableFile| live.get(file.location()).map(|now| now.slice().id());
+    Ok(inputs.iter().any(|file| now(&**file) != Some(file.slice().id())))
 }
 
-fn by_location(table: &dyn WriteBase) -> Result<GroupsByLocation> {
-    Ok(table.file_groups()?.into_iter().map(|group| (group.location().clone(), group)).collect())
+fn by_location(table: &dyn WriteBase) -> Result<FilesByLocation> {
+    Ok(table.live_files()?.into_iter().map(|file| (file.location().clone(), file)).collect())
 }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use tarnfs_base::error::Result;
 use tarnfs_table::policy::MaintenancePolicy;
-use tarnfs_table::{FileGroup, WriteBase, WriteRules};
+use tarnfs_table::{TableFile, WriteBase, WriteRules};
 
 use crate::partitions::{self, Filter};
 
@@ -48,7 +48,7 @@ pub enum Effort {
 /// Files of one partition to rewrite together.
 pub struct CompactionTask {
     pub partition: String,
-    pub files: Vec<Arc<dyn FileGroup>>,
+    pub files: Vec<Arc<dyn TableFile>>,
     /// Whether having fewer files is all that it could gain.
     pub only_merges: bool,
 }
@@ -67,17 +67,20 @@ struct FileFacts {
     dead: f64,
     /// Commits since it was written.
     age: u64,
+    /// A file group's logs, each of which its readers must open.
+    logs: usize,
     former_partitioning: bool,
     in_sort_order: bool,
 }
 
 impl FileFacts {
-    fn of(table: &dyn WriteBase, rules: &WriteRules, file: &dyn FileGroup) -> Self {
+    fn of(table: &dyn WriteBase, rules: &WriteRules, file: &dyn TableFile) -> Self {
         let age = table.sequence_number().saturating_sub(file.sequence_number());
         Self {
             bytes: file.bytes(),
             dead: (file.most_dead_rows() as f64 / file.rows().max(1) as f64).min(1.0),
             age: age.try_into().unwrap_or(0),
+            logs: file.logs(),
             former_partitioning: file.partition().0 != rules.partition_spec.spec_id(),
             in_sort_order: file.sort_order_id() == Some(rules.sort_order.order_id),
         }
@@ -94,13 +97,13 @@ pub fn tasks(
     effort: Effort,
     only: &[Filter],
 ) -> Result<Vec<CompactionTask>> {
-    let policy = MaintenancePolicy::read(&table.description().properties)?;
+    let policy = table.policy()?;
     // A table that is plainly tidy is left without listing its files.
-    let is_tidy = table.clean_group_count().is_some_and(|count| count < policy.min_files / 2);
+    let is_tidy = table.clean_file_count().is_some_and(|count| count < policy.min_files / 2);
     if is_tidy && matches!(effort, Effort::Busy | Effort::Quiet { .. }) {
         return Ok(Vec::new());
     }
-    let (files, write_rules) = (table.file_groups()?, table.rules()?);
+    let (files, write_rules) = (table.compaction_units()?, table.rules()?);
     let touched = files.iter().filter(|file| file.slice().dead.is_some());
     let touched_bytes = touched.fold(0, |sum, file| file.bytes().saturating_add(sum));
     let selector = Selector { policy: &policy, effort, touched_bytes };
@@ -176,13 +179,14 @@ impl Selector<'_> {
         };
         let dead_bytes = file.bytes.saturating_sub(file.live_bytes());
         match self.effort {
+            Effort::Busy | Effort::Quiet { .. } if file.logs >= 2 * self.min_files() => true,
             Effort::Busy => {
                 (worn && dead_bytes >= MIN_DEAD_BYTES) || paid(file.age, BUSY_BYTES_PER_COMMIT)
             }
             Effort::Quiet { burst } => worn || paid(file.age.max(burst), QUIET_BYTES_PER_COMMIT),
             Effort::Pieces => false,
             Effort::Thorough | Effort::Cluster { .. } => {
-                file.dead > 0.0 || file.former_partitioning
+                file.dead > 0.0 || file.logs > 0 || file.former_partitioning
             }
         }
     }

@@ -4,7 +4,8 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
-use iceberg::spec::Struct;
+use arrow::datatypes::SchemaRef as ArrowSchemaRef;
+use iceberg::spec::{SchemaRef, Struct};
 use parquet::arrow::arrow_writer::{ArrowColumnChunk, ArrowColumnWriter, compute_leaves};
 use parquet::file::metadata::KeyValue;
 use parquet::file::properties::EnabledStatistics;
@@ -14,7 +15,7 @@ use parquet::schema::types::ColumnDescPtr;
 use tarnfs_base::error::{Context, Result};
 use tarnfs_base::store::{Location, Upload};
 use tarnfs_table::WrittenFile;
-use tarnfs_table::parquet_file::{self, ChecksumWriter};
+use tarnfs_table::parquet_file::{self, ChecksumWriter, NewFile, StoredForm};
 
 use super::column::{self, EncodedChunk, PAGE_ROWS};
 use super::pages::Destination;
@@ -29,6 +30,10 @@ pub struct DataFile<'a> {
     layout: &'a FileLayout,
     location: Location,
     partition: Struct,
+    form: Option<Box<dyn StoredForm>>,
+    /// The columns as they are stored.
+    schema: SchemaRef,
+    arrow: ArrowSchemaRef,
     writer: ChecksumWriter<Upload>,
     /// Given up if the cache's disk fails, since a segment can be built later.
     segment: Option<SegmentWriter>,
@@ -50,8 +55,10 @@ enum Encoded {
 }
 
 impl<'a> DataFile<'a> {
-    pub fn create(layout: &'a FileLayout, location: Location, partition: Struct) -> Result<Self> {
-        let env = layout.table.env();
+    pub fn create(layout: &'a FileLayout, new: NewFile, partition: Struct) -> Result<Self> {
+        let (env, NewFile { location, form }) = (layout.table.env(), new);
+        let schema = form.as_ref().map_or(&layout.schema, |form| form.schema()).clone();
+        let arrow = form.as_ref().map_or(&layout.arrow, |form| form.arrow()).clone();
         let properties = parquet_file::writer_properties()
             .set_data_page_row_count_limit(PAGE_ROWS)
             .set_statistics_enabled(EnabledStatistics::Chunk)
@@ -60,8 +67,7 @@ impl<'a> DataFile<'a> {
                 SORTED_BY.into(),
                 layout.order_id.clone(),
             )]));
-        let writer =
-            ChecksumWriter::new(env.store.create(&location)?, layout.arrow.clone(), properties)?;
+        let writer = ChecksumWriter::new(env.store.create(&location)?, arrow.clone(), properties)?;
         let segment = layout.indexed.as_ref().map(|_| SegmentWriter::new(env));
         Ok(Self {
             layout,
@@ -69,7 +75,10 @@ impl<'a> DataFile<'a> {
             partition,
             writer,
             segment,
-            nans: NanCounts::new(&layout.schema),
+            nans: NanCounts::new(&schema),
+            form,
+            schema,
+            arrow,
         })
     }
 
@@ -78,19 +87,25 @@ impl<'a> DataFile<'a> {
     }
 
     /// `alone` says that no other file is being written, so this one may use every core.
-    pub fn write_group(&mut self, batches: &[RecordBatch], alone: bool) -> Result<()> {
+    pub fn write_group(&mut self, rows: &[RecordBatch], alone: bool) -> Result<()> {
+        let store = |rows: &RecordBatch| match &mut self.form {
+            Some(form) => form.store(rows),
+            None => Ok(rows.clone()),
+        };
+        let batches = &rows.iter().map(store).collect::<Result<Vec<_>>>()?;
         let (layout, jobs) = (self.layout, self.jobs()?);
         let values = batches.iter().map(RecordBatch::num_rows).sum::<usize>() * jobs.len();
         let encoded = if alone && values >= PARALLEL_VALUES {
             // The largest go first, or one of them would end the group with the other cores idle.
             let mut jobs: Vec<_> = jobs.into_iter().enumerate().collect();
             jobs.sort_by_cached_key(|(_, job)| Reverse(job.weight(batches)));
-            let run = |(place, job): (usize, EncodingJob)| Ok((place, job.run(layout, batches)?));
+            let run =
+                |(place, job): (usize, EncodingJob)| Ok((place, job.run(layout, rows, batches)?));
             let mut encoded = layout.table.env().parallel(jobs, run)?;
             encoded.sort_by_key(|(place, _)| *place);
             encoded.into_iter().map(|(_, encoded)| encoded).collect()
         } else {
-            jobs.into_iter().map(|job| job.run(layout, batches)).collect::<Result<_>>()?
+            jobs.into_iter().map(|job| job.run(layout, rows, batches)).collect::<Result<_>>()?
         };
         batches.iter().try_for_each(|batch| self.nans.add(batch))?;
         self.append(encoded).context(&self.location)
@@ -102,7 +117,7 @@ impl<'a> DataFile<'a> {
         let mut jobs = vec![EncodingJob::Index];
         for (leaf, column) in parquet.columns().iter().enumerate() {
             let root = parquet.get_column_root_idx(leaf);
-            let of = self.layout.arrow.field(root).data_type();
+            let of = self.arrow.field(root).data_type();
             if let Some(encoder) = column::encoder(of, column.physical_type()) {
                 jobs.push(EncodingJob::Flat(root, column.clone(), encoder));
                 continue;
@@ -138,8 +153,11 @@ impl<'a> DataFile<'a> {
     }
 
     /// Makes the file durable.
-    pub fn finish(self) -> Result<Arc<WrittenFile>> {
-        let FileLayout { table, rules, schema, indexed, .. } = self.layout;
+    pub fn finish(mut self) -> Result<Arc<WrittenFile>> {
+        let FileLayout { table, rules, indexed, .. } = self.layout;
+        for entry in self.form.iter_mut().flat_map(|form| form.footer()) {
+            self.writer.add_to_footer(entry);
+        }
         let groups = self.writer.row_groups().to_vec();
         let bytes = self.writer.finish().context(&self.location)?.finish()?;
         if let Some((segment, (indexed, _))) = self.segment.zip(indexed.as_ref()) {
@@ -154,7 +172,7 @@ impl<'a> DataFile<'a> {
             partition: self.partition,
             sort_order_id: rules.sort_order.order_id,
             split_offsets: firsts.map(|chunk| chunk.byte_range().0 as i64).collect(),
-            columns: statistics::describe(schema, &groups, &self.nans),
+            columns: statistics::describe(&self.schema, &groups, &self.nans),
         }))
     }
 }
@@ -167,11 +185,17 @@ impl EncodingJob {
         first.and_then(|column| column.get_slice_memory_size().ok()).unwrap_or(0)
     }
 
-    fn run(self, layout: &FileLayout, batches: &[RecordBatch]) -> Result<Encoded> {
+    /// `rows` are in the layout's schema, and `batches` are the same rows as they are stored.
+    fn run(
+        self,
+        layout: &FileLayout,
+        rows: &[RecordBatch],
+        batches: &[RecordBatch],
+    ) -> Result<Encoded> {
         Ok(match self {
             Self::Index => {
                 let run = layout.indexed.as_ref().map(|(indexed, places)| {
-                    let columns = batches.iter().map(|batch| batch.project(places));
+                    let columns = rows.iter().map(|batch| batch.project(places));
                     indexed.run(&columns.collect::<Result<Vec<_>, _>>()?)
                 });
                 Encoded::Index(run.transpose()?)
@@ -185,7 +209,8 @@ impl EncodingJob {
             }
             Self::Library(root, mut writers) => {
                 for batch in batches {
-                    let leaves = compute_leaves(layout.arrow.field(root), batch.column(root))?;
+                    let leaves =
+                        compute_leaves(batch.schema_ref().field(root), batch.column(root))?;
                     writers
                         .iter_mut()
                         .zip(&leaves)

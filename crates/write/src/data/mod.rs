@@ -20,9 +20,8 @@ use arrow::datatypes::SchemaRef as ArrowSchemaRef;
 use iceberg::spec::{NullOrder, SchemaRef, SortDirection, Struct, Transform};
 
 use tarnfs_base::error::Result;
-use tarnfs_base::store::Location;
-use tarnfs_table::parquet_file::{self, ROW_GROUP_BYTES, ROW_GROUP_ROWS, StoredFile};
-use tarnfs_table::{UncommittedFiles, WriteBase, WriteRules, WrittenFile, float_signs};
+use tarnfs_table::parquet_file::{self, NewFile, ROW_GROUP_BYTES, ROW_GROUP_ROWS, StoredFile};
+use tarnfs_table::{FileJob, UncommittedFiles, WriteBase, WriteRules, WrittenFile, float_signs};
 
 pub use partition::Partitioner;
 
@@ -47,7 +46,7 @@ pub struct FileLayout {
     order: Vec<(TransformedColumn, SortOptions)>,
     order_id: String,
     /// Whether rows in order of key are in the layout's order.
-    follows_key: bool,
+    pub follows_key: bool,
     /// With the place of each of its columns in `schema`.
     indexed: Option<(Indexed, Vec<usize>)>,
     group_bytes: usize,
@@ -128,6 +127,10 @@ struct PendingRowGroup {
 /// Writes rows to files. Dropping it unfinished removes them.
 pub struct DataWriter<'a> {
     layout: &'a FileLayout,
+    /// Names the files, where the table does not.
+    namer: Option<&'a (dyn Fn() -> Result<NewFile> + Sync)>,
+    /// The size at which a file ends. With `None`, all rows go in exactly one.
+    file_bytes: Option<u64>,
     sorter: Option<RowSorter>,
     partition: Struct,
     group: PendingRowGroup,
@@ -143,6 +146,8 @@ impl<'a> DataWriter<'a> {
     pub fn in_order(layout: &'a FileLayout) -> Self {
         Self {
             layout,
+            namer: None,
+            file_bytes: Some(layout.rules.target_file_bytes),
             sorter: None,
             partition: Struct::empty(),
             group: PendingRowGroup::default(),
@@ -151,6 +156,12 @@ impl<'a> DataWriter<'a> {
             files: Vec::new(),
             uncommitted: UncommittedFiles::new(layout.table.env()),
         }
+    }
+
+    /// For rows that come in the layout's order, and whose files a job names.
+    pub fn for_job(layout: &'a FileLayout, job: &FileJob<'a>) -> Self {
+        let file_bytes = (!job.is_one_file).then_some(layout.rules.target_file_bytes);
+        Self { namer: Some(job.new_file), file_bytes, ..Self::in_order(layout) }
     }
 
     /// For rows that come in order of key. If they must be sorted, `budget` bytes are held.
@@ -198,6 +209,10 @@ impl<'a> DataWriter<'a> {
         }
         self.end_partition()?;
         self.write_wave()?;
+        if self.files.is_empty() && self.file_bytes.is_none() {
+            let new = self.new_file(&Struct::empty())?;
+            self.files.push(DataFile::create(self.layout, new, Struct::empty())?.finish()?);
+        }
         Ok((self.files, self.uncommitted))
     }
 
@@ -222,11 +237,11 @@ impl<'a> DataWriter<'a> {
             Some(file) => file,
             None => {
                 let partition = self.partition.clone();
-                DataFile::create(self.layout, self.new_location(&partition), partition)?
+                DataFile::create(self.layout, self.new_file(&partition)?, partition)?
             }
         };
         file.write_group(&std::mem::take(&mut self.group).batches, true)?;
-        if file.len() < self.layout.rules.target_file_bytes {
+        if self.file_bytes.is_none_or(|bytes| file.len() < bytes) {
             self.open = Some(file);
         } else {
             self.files.push(file.finish()?);
@@ -237,21 +252,21 @@ impl<'a> DataWriter<'a> {
     fn write_wave(&mut self) -> Result<()> {
         let wave = std::mem::take(&mut self.wave).into_iter();
         let wave: Vec<_> = wave
-            .map(|(partition, group)| (self.new_location(&partition), partition, group))
-            .collect();
+            .map(|(partition, group)| Ok((self.new_file(&partition)?, partition, group)))
+            .collect::<Result<_>>()?;
         let (layout, alone) = (self.layout, wave.len() == 1);
-        self.files.extend(layout.table.env().parallel_io(
-            wave,
-            |(location, partition, group)| {
-                let mut file = DataFile::create(layout, location, partition)?;
-                file.write_group(&group.batches, alone)?;
-                file.finish()
-            },
-        )?);
+        self.files.extend(layout.table.env().parallel_io(wave, |(new, partition, group)| {
+            let mut file = DataFile::create(layout, new, partition)?;
+            file.write_group(&group.batches, alone)?;
+            file.finish()
+        })?);
         Ok(())
     }
 
-    fn new_location(&mut self, partition: &Struct) -> Location {
-        self.uncommitted.add(self.layout.table.new_file_location(partition))
+    fn new_file(&mut self, partition: &Struct) -> Result<NewFile> {
+        let by_table = || self.layout.table.new_file(partition, &self.layout.schema);
+        let new = self.namer.map_or_else(by_table, |namer| namer())?;
+        self.uncommitted.add(new.location.clone());
+        Ok(new)
     }
 }

@@ -17,6 +17,7 @@ use iceberg::spec::{
 use iceberg::transform::create_transform_function;
 
 use tarnfs_base::error::{Result, bail, err};
+use tarnfs_table::Grouping;
 
 /// A transform of one column, which may be inside structs.
 pub struct TransformedColumn {
@@ -30,6 +31,8 @@ pub struct TransformedColumn {
 pub struct Partitioner {
     /// `None` for a void field, whose source may have been dropped.
     fields: Vec<Option<TransformedColumn>>,
+    /// In a table with file groups, a partition is its path alone. With the columns that decide it.
+    paths: Option<(Arc<dyn Grouping>, Vec<usize>)>,
 }
 
 impl TransformedColumn {
@@ -107,7 +110,13 @@ impl Partitioner {
             let derived = TransformedColumn::new(schema, field.source_id, field.transform)?;
             Ok(Some(TransformedColumn { zone: is_local.then_some(zone), ..derived }))
         });
-        Ok(Self { fields: fields.collect::<Result<_>>()? })
+        Ok(Self { fields: fields.collect::<Result<_>>()?, paths: None })
+    }
+
+    pub fn by_paths(grouping: Arc<dyn Grouping>, schema: &Schema) -> Self {
+        let (names, fields) = (grouping.partition_columns(), schema.as_struct().fields());
+        let sources = (0..fields.len()).filter(|at| names.contains(&fields[*at].name)).collect();
+        Self { fields: Vec::new(), paths: Some((grouping, sources)) }
     }
 
     /// Whether its partitions differ from the stored ones.
@@ -117,6 +126,9 @@ impl Partitioner {
 
     /// The stored partitions that may hold rows of one of its partitions.
     pub fn overlapped(&self, partition: &Struct) -> Vec<Struct> {
+        if !self.is_local() {
+            return vec![partition.clone()];
+        }
         let mut all = vec![Vec::new()];
         for (field, value) in self.fields.iter().zip(partition.iter()) {
             let choices = match (field.as_ref().and_then(|field| field.zone), value) {
@@ -138,11 +150,15 @@ impl Partitioner {
 
     /// The top-level columns that decide a row's partition.
     pub fn sources(&self) -> impl Iterator<Item = usize> {
-        self.fields.iter().flatten().filter_map(|field| field.path.first().copied())
+        let of_paths = self.paths.iter().flat_map(|(_, sources)| sources);
+        self.fields.iter().flatten().filter_map(|field| field.path.first()).chain(of_paths).copied()
     }
 
     /// The values of each field but the void ones.
     pub(super) fn values(&self, batch: &RecordBatch) -> Result<Vec<ArrayRef>> {
+        if let Some((grouping, _)) = &self.paths {
+            return Ok(vec![Arc::new(grouping.partitions(batch)?)]);
+        }
         self.fields.iter().flatten().map(|field| field.of(batch)).collect()
     }
 
@@ -158,6 +174,11 @@ impl Partitioner {
     }
 
     fn partition_at(&self, values: &[ArrayRef], row: usize) -> Result<Struct> {
+        if let (Some(_), [paths]) = (&self.paths, values) {
+            return Ok(Struct::from_iter([Some(Literal::string(
+                paths.as_string::<i32>().value(row),
+            ))]));
+        }
         let mut values = values.iter();
         let literal = |field: &Option<TransformedColumn>| -> Result<Option<Literal>> {
             let Some((field, values)) =

@@ -7,6 +7,7 @@
 mod value_sources;
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::{Array, BinaryArray, RecordBatch, UInt64Array};
@@ -15,7 +16,7 @@ use roaring::RoaringTreemap;
 
 use tarnfs_base::error::{Result, bail};
 use tarnfs_input::DropMode;
-use tarnfs_table::{Counts, FileGroup, WriteBase};
+use tarnfs_table::{Counts, TableFile, WriteBase};
 
 use self::value_sources::{OutputColumns, StartingRow, ValueSources};
 use crate::drops::{DropReader, RowId, RowMarks};
@@ -41,6 +42,16 @@ pub struct Folded {
     pub rows: RecordBatch,
     /// The other keys.
     pub unwritten: BinaryArray,
+    stored: Vec<Match>,
+    /// For each of `rows`, the part of `stored` that has its key.
+    stored_by_row: Vec<Range<usize>>,
+}
+
+impl Folded {
+    /// The stored rows, live or dead, that have the key of one of the new rows.
+    pub fn stored_rows(&self, row: usize) -> &[Match] {
+        &self.stored[self.stored_by_row[row].clone()]
+    }
 }
 
 /// What is known of one key, after some of its rows.
@@ -79,7 +90,7 @@ impl<'a> Fold<'a> {
     pub fn new(
         table: &'a dyn WriteBase,
         keys: &'a Keys,
-        files: &'a [Arc<dyn FileGroup>],
+        files: &'a [Arc<dyn TableFile>],
         readers: impl Iterator<Item = DropReader>,
     ) -> Result<Self> {
         let mut drops = Vec::new();
@@ -106,8 +117,9 @@ impl<'a> Fold<'a> {
         let ordering = self.keys.ordering.map(|place| &**batch.column(place));
         let rows = WindowRows { marks: RowMarks::of(batch)?, orderings: &orderings, ordering };
         let keys = rows.marks.keys;
-        let (stored, deleted) = (self.index.find(keys)?, remembered.find(keys)?);
-        let (mut stored, mut deleted) = (&stored[..], &deleted[..]);
+        let (all_stored, deleted) = (self.index.find_all(keys)?, remembered.find(keys)?);
+        let (mut stored, mut deleted) = (&all_stored[..], &deleted[..]);
+        let mut stored_by_row = Vec::new();
         let earlier = self.carried.take();
         let mut sources =
             ValueSources::new(&self.columns, &rows.marks, !stored.is_empty() || earlier.is_some());
@@ -117,6 +129,7 @@ impl<'a> Fold<'a> {
         while first < keys.len() {
             let other_key = |row: &usize| !has_key || keys.value(*row) != keys.value(first);
             let end = (first + 1..keys.len()).find(other_key).unwrap_or(keys.len());
+            let passed = all_stored.len() - stored.len();
             let (stored, deleted) =
                 (take_matches(&mut stored, first), take_matches(&mut deleted, first));
             let mut state = KeyState::new(
@@ -129,11 +142,15 @@ impl<'a> Fold<'a> {
                 self.step(&mut state, &rows, row, &mut sources)?;
             }
             dead.extend(
-                stored.iter().filter(|_| state.changed).map(|found| (found.file, found.position)),
+                stored
+                    .iter()
+                    .filter(|found| state.changed && found.is_live)
+                    .map(|found| (found.file, found.position)),
             );
             to_remember.extend(state.to_remember.map(|row| row as u64));
             if state.changed && state.live.is_some() {
                 sources.end_key();
+                stored_by_row.push(passed..passed + stored.len());
             } else {
                 unwritten.push(keys.value(first));
             }
@@ -155,7 +172,8 @@ impl<'a> Fold<'a> {
             carried.row = Some(rows.slice(rows.num_rows() - 1, 1));
             rows = rows.slice(0, rows.num_rows() - 1);
         }
-        Ok(Folded { rows, unwritten: BinaryArray::from_iter_values(unwritten) })
+        let unwritten = BinaryArray::from_iter_values(unwritten);
+        Ok(Folded { rows, unwritten, stored: all_stored, stored_by_row })
     }
 
     /// The rules, for one row.
@@ -269,7 +287,7 @@ impl<'a> KeyState<'a> {
             };
         }
         // Where another engine left the key twice, the row that would have won stands for both.
-        let winner = stored.iter().max_by_key(|found| &found.value);
+        let winner = stored.iter().filter(|found| found.is_live).max_by_key(|found| &found.value);
         winner.inspect(|winner| sources.start(StartingRow::Stored(winner.file, winner.position)));
         Self { live: winner.map(|winner| &*winner.value), deleted_at, ..Self::default() }
     }

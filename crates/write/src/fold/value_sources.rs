@@ -9,7 +9,7 @@ use iceberg::metadata_columns::{RESERVED_FIELD_ID_ROW_ID, is_metadata_field};
 
 use tarnfs_base::env::Env;
 use tarnfs_base::error::Result;
-use tarnfs_table::{FileGroup, parquet_file};
+use tarnfs_table::{TableFile, parquet_file};
 
 use crate::drops::RowMarks;
 use crate::keys::{self, Keys};
@@ -28,7 +28,7 @@ const STORED: usize = 3;
 pub struct OutputColumns<'a> {
     env: &'a Arc<Env>,
     keys: &'a Keys,
-    files: &'a [Arc<dyn FileGroup>],
+    files: &'a [Arc<dyn TableFile>],
     arrow: ArrowSchemaRef,
     /// What a new row gets for each column that it lacks.
     defaults: Vec<ArrayRef>,
@@ -64,7 +64,7 @@ pub struct ValueSources {
 }
 
 impl<'a> OutputColumns<'a> {
-    pub fn new(env: &'a Arc<Env>, keys: &'a Keys, files: &'a [Arc<dyn FileGroup>]) -> Result<Self> {
+    pub fn new(env: &'a Arc<Env>, keys: &'a Keys, files: &'a [Arc<dyn TableFile>]) -> Result<Self> {
         let fields = keys.schema.as_struct().fields();
         let defaults = fields.iter().map(|field| {
             parquet_file::constant_array(

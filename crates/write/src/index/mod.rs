@@ -20,7 +20,7 @@ use tarnfs_base::env::Env;
 use tarnfs_base::error::{Context, Result};
 use tarnfs_base::store::Location;
 use tarnfs_table::parquet_file::{self, Batches, Mapping, RowFilter, StoredFile};
-use tarnfs_table::{FileGroup, Slice, WriteBase};
+use tarnfs_table::{Slice, TableFile, WriteBase};
 
 pub use run::EncodedRun;
 pub use segment::{Probes, Segment, SegmentWriter};
@@ -40,7 +40,7 @@ const PROBES_PER_THREAD: usize = 1024;
 /// The columns that segments are built from: the key, then those kept as the value.
 pub struct Indexed {
     schema: SchemaRef,
-    key_columns: usize,
+    keys: Keys,
     /// Where the value's columns are in `schema`. The ordering column may be part of the key.
     value: Vec<usize>,
     prefix: String,
@@ -49,18 +49,19 @@ pub struct Indexed {
 /// A file to look in.
 #[derive(Clone)]
 pub enum IndexedFile {
-    Live(Arc<dyn FileGroup>),
-    /// One that tarnfs wrote and is in no file group, with its size.
+    Live(Arc<dyn TableFile>),
+    /// One that tarnfs wrote and is not among the table's, with its size.
     Own(Location, u64),
 }
 
-/// A live row that has a probed key.
+/// A stored row that has a probed key.
 pub struct Match {
     /// The first of the probes with that key.
     pub row: usize,
     pub file: usize,
     pub position: u64,
     pub value: Box<[u8]>,
+    pub is_live: bool,
 }
 
 pub struct Index {
@@ -75,14 +76,15 @@ pub struct Index {
 impl Indexed {
     /// The key and the ordering column of a table's data files.
     pub fn rows(table: &dyn WriteBase, keys: &Keys) -> Result<Self> {
-        Self::new(table, keys.key_fields(), keys.ordering_field())
+        Self::new(table, keys, keys.ordering_field())
     }
 
     pub fn new(
         table: &dyn WriteBase,
-        mut fields: Vec<NestedFieldRef>,
+        keys: &Keys,
         value: impl IntoIterator<Item = NestedFieldRef>,
     ) -> Result<Self> {
+        let mut fields = keys.key_fields();
         let key_columns = fields.len();
         let place = |field: NestedFieldRef| {
             fields.iter().position(|known| known.id == field.id).unwrap_or_else(|| {
@@ -95,7 +97,7 @@ impl Indexed {
         let decisive = (FORMAT, &table.rules()?.table_id, columns, key_columns, &value);
         let prefix =
             format!("index\0{:x}", xxhash_rust::xxh3::xxh3_128(format!("{decisive:?}").as_bytes()));
-        Ok(Self { schema: keys::schema_of(fields)?, key_columns, value, prefix })
+        Ok(Self { schema: keys::schema_of(fields)?, keys: keys.clone(), value, prefix })
     }
 
     pub fn name(&self, file: &Location, size: u64) -> String {
@@ -105,7 +107,7 @@ impl Indexed {
     /// Encodes consecutive batches of [`Indexed::schema`].
     pub fn run(&self, batches: &[RecordBatch]) -> Result<EncodedRun> {
         let rows = concat_batches(&parquet_file::arrow_schema(&self.schema)?, batches)?;
-        let keys = keys::encode_columns(&rows, 0..self.key_columns)?;
+        let keys = self.keys.of_columns(&rows, 0..)?;
         Ok(EncodedRun::new(&keys, &keys::encode_columns(&rows, self.value.iter().copied())?))
     }
 
@@ -177,6 +179,11 @@ impl Index {
 
     /// The live rows that have one of some sorted keys, by probe and then oldest first.
     pub fn find(&mut self, keys: &BinaryArray) -> Result<Vec<Match>> {
+        Ok(self.find_all(keys)?.into_iter().filter(|found| found.is_live).collect())
+    }
+
+    /// As [`Index::find`], with the dead rows too.
+    pub fn find_all(&mut self, keys: &BinaryArray) -> Result<Vec<Match>> {
         if self.files.is_empty() {
             return Ok(Vec::new());
         }
@@ -191,7 +198,7 @@ impl Index {
                 let segments = self.open(files, keys)?;
                 search(&self.env, &segments, &probes)
             })?;
-            matches.extend(self.living(found)?);
+            matches.extend(self.mark_dead(found)?);
         }
         matches.sort_unstable_by_key(|found| (found.row, found.file, found.position));
         Ok(matches)
@@ -246,8 +253,8 @@ impl Index {
         writer.finish(&self.env, Some(name)).context(file.stored().0)
     }
 
-    /// Leaves out the matches that a delete covers.
-    fn living(&self, mut matches: Vec<Match>) -> Result<Vec<Match>> {
+    /// Marks the matches that a delete covers.
+    fn mark_dead(&self, mut matches: Vec<Match>) -> Result<Vec<Match>> {
         matches.sort_by_key(|found| found.file);
         let with_dead = matches.chunk_by(|a, b| a.file == b.file).filter_map(|group| {
             let IndexedFile::Live(file) = &self.files[group[0].file] else { return None };
@@ -255,10 +262,10 @@ impl Index {
         });
         let read = |(file, slice): (usize, &Arc<Slice>)| Ok((file, slice.dead_rows(&self.env)?));
         let dead = self.env.parallel_io(with_dead.collect(), read)?;
-        matches.retain(|found| {
+        for found in &mut matches {
             let place = dead.binary_search_by_key(&found.file, |(file, _)| *file);
-            !place.is_ok_and(|place| dead[place].1.contains(found.position))
-        });
+            found.is_live = !place.is_ok_and(|place| dead[place].1.contains(found.position));
+        }
         Ok(matches)
     }
 }
@@ -269,7 +276,13 @@ fn search(env: &Env, segments: &[(usize, Arc<Segment>)], probes: &Probes) -> Res
         let mut matches = Vec::new();
         for (file, segment) in segments {
             segment.search(env, probes, among.clone(), |row, position, value| {
-                matches.push(Match { row, file: *file, position, value: value.into() });
+                matches.push(Match {
+                    row,
+                    file: *file,
+                    position,
+                    value: value.into(),
+                    is_live: true,
+                });
             })?;
         }
         Ok(matches)

@@ -11,10 +11,11 @@ use serde_json::{Value, json};
 
 use tarnfs_base::error::ErrorKind;
 use tarnfs_input::DropMode;
-use tarnfs_table::{Change, Counts, FileGroup, Writable};
+use tarnfs_table::{Change, CompactionPace, Counts, RewriteInput, TableFile, Writable};
 
 use super::{WriteFixture, creation, schema};
-use crate::{RewriteInput, commit, duplicate_keys, rewrite};
+use crate::rewrite::rewrite;
+use crate::{commit, duplicate_keys};
 
 type ModelKey = (i64, String);
 
@@ -169,16 +170,16 @@ fn drop_some(fixture: &WriteFixture, model: &mut UpsertModel, random: &mut Rng) 
 
 fn compact(fixture: &WriteFixture, random: &mut Rng) {
     let compaction = (&*fixture.head as &dyn Writable).commit(|base| {
-        let groups = base.file_groups()?.into_iter().filter(|_| random.u8(..4) > 0);
-        let input = |group: Arc<dyn FileGroup>| RewriteInput {
+        let groups = base.live_files()?.into_iter().filter(|_| random.u8(..4) > 0);
+        let input = |group: Arc<dyn TableFile>| RewriteInput {
             left_out: group.slice().dead_rows(base.env()).unwrap(),
-            group,
+            file: group,
         };
         let inputs: Vec<_> = groups.map(input).collect();
-        let rewritten = rewrite(base, &base.rules()?.schema, &inputs, &|| Ok(()))?;
+        let rewritten = rewrite(base, &base.rules()?.schema, &inputs, &CompactionPace::FULL)?;
         Ok(Some(Change {
             added: rewritten.files,
-            removed: inputs.iter().map(|input| input.group.location().clone()).collect(),
+            removed: inputs.iter().map(|input| input.file.location().clone()).collect(),
             compacts: Some(base.sequence_number()),
             uncommitted: vec![rewritten.uncommitted],
             ..Change::default()

@@ -13,10 +13,11 @@ use tarnfs_base::store::Location;
 use tarnfs_catalog::{MetadataPointer, MetadataVersion};
 use tarnfs_iceberg::{IcebergTable, TableHead};
 use tarnfs_input::DropMode;
-use tarnfs_table::{Table, Writable};
+use tarnfs_table::{CompactionPace, RewriteInput, Table, Writable};
 
 use super::{WriteFixture, creation, schema};
-use crate::{DropRequest, RewriteInput, commit, rewrite, stored_rows};
+use crate::rewrite::rewrite;
+use crate::{DropRequest, commit, stored_rows};
 
 type Hook = Box<dyn FnMut() -> Result<()> + Send>;
 
@@ -270,11 +271,12 @@ fn a_rewrite_tells_where_its_rows_landed() {
     let table = fixture.head.table();
     let inputs = table.files(None).unwrap().data.clone();
     let whole = inputs.iter().map(|file| RewriteInput {
-        group: file.clone(),
+        file: file.clone(),
         left_out: file.slice.dead_rows(table.env()).unwrap(),
     });
     let (base, schema) = (fixture.head.last_seen(), table.metadata().current_schema());
-    let rewritten = rewrite(&base, schema, &whole.collect::<Vec<_>>(), &|| Ok(())).unwrap();
+    let rewritten =
+        rewrite(&base, schema, &whole.collect::<Vec<_>>(), &CompactionPace::FULL).unwrap();
     let second_rows = vec![RoaringTreemap::from_iter([1]); inputs.len()];
     let mut expected = Vec::new();
     for (file, rows) in inputs.iter().zip(&second_rows) {

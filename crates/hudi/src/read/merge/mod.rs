@@ -4,6 +4,7 @@
 //! and which log records to write out.
 
 mod arrays;
+mod logged;
 mod plan;
 mod probe;
 mod records;
@@ -28,7 +29,8 @@ use tarnfs_base::store::Location;
 use tarnfs_table::parquet_file::{Batches, Mapping, RowFilter, StoredFile};
 use tarnfs_table::{DeadRows, DerivedFile};
 
-pub use self::rules::MergeRules;
+pub use self::logged::LogSurvey;
+pub use self::rules::{BY_COMMIT_TIME, BY_EVENT_TIME, MergeRules};
 
 use self::plan::MergePlan;
 use super::logs::Log;
@@ -121,6 +123,6 @@ impl DerivedFile for Merge {
     fn write(&self, out: &mut File) -> Result<()> {
         let plan = self.plan()?;
         let _memory = self.reserve_memory();
-        self.write_winners(&plan, out)
+        self.write_winners(&plan, &self.columns.schema, out)
     }
 }

@@ -33,10 +33,19 @@ pub trait Visitor {
 impl Merge {
     /// Passes on every committed record, with the columns of `schema`.
     pub(super) fn visit(&self, schema: &SchemaRef, visitor: &mut dyn Visitor) -> Result<()> {
+        self.visit_logs(&self.logs, schema, visitor)
+    }
+
+    pub(super) fn visit_logs(
+        &self,
+        logs: &[Log],
+        schema: &SchemaRef,
+        visitor: &mut dyn Visitor,
+    ) -> Result<()> {
         // A commit is owed a whole block: its only one, or the retry of a torn one.
         let mut owed = BTreeMap::new();
         let mut met = HashSet::new();
-        for log in &self.logs {
+        for log in logs {
             let file = log.bytes(&self.env)?;
             // An attempt that tore a block in a file of its own need not sort before its retry.
             let new: HashSet<_> =

@@ -5,12 +5,11 @@ use tarnfs_base::error::{Result, bail};
 use crate::config::Config;
 
 const PAYLOADS: &str = "org.apache.hudi.common.model.";
-/// The mergers that Hudi ships: by event time, by commit time, and by the payload class.
-const STRATEGIES: [&str; 3] = [
-    "eeb8d96f-b1e4-49fd-bbf8-28ac514178e5",
-    "ce9acb64-bde0-424c-9b91-f6ebba25356d",
-    "00000000-0000-0000-0000-000000000000",
-];
+/// The ids of the mergers that Hudi ships.
+pub const BY_EVENT_TIME: &str = "eeb8d96f-b1e4-49fd-bbf8-28ac514178e5";
+pub const BY_COMMIT_TIME: &str = "ce9acb64-bde0-424c-9b91-f6ebba25356d";
+const BY_PAYLOAD: &str = "00000000-0000-0000-0000-000000000000";
+const STRATEGIES: [&str; 3] = [BY_EVENT_TIME, BY_COMMIT_TIME, BY_PAYLOAD];
 
 /// Which of a winning record's values give way to the loser's.
 #[derive(Clone, Debug, Default, Hash, PartialEq, Eq)]
@@ -75,6 +74,11 @@ impl MergeRules {
             rules.ordering.clear();
         }
         Ok(rules)
+    }
+
+    /// Whether a log record that wins is read back just as it was written.
+    pub fn keeps_records_whole(&self) -> bool {
+        self.fill == FilledValues::Nothing && self.delete_marker.is_none()
     }
 
     /// Every payload keeps the larger ordering value among log records; they differ on base rows.

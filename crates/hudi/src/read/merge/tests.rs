@@ -67,7 +67,9 @@ fn merge(
 
 fn winners(merge: &Merge, budget: usize) -> Bytes {
     let mut file = Vec::new();
-    merge.write_winners(&merge.plan_within(budget).unwrap(), &mut file).unwrap();
+    merge
+        .write_winners(&merge.plan_within(budget).unwrap(), &merge.columns.schema, &mut file)
+        .unwrap();
     file.into()
 }
 

@@ -62,8 +62,12 @@ impl<W: Write + Send> WinnerSorter<'_, W> {
 }
 
 impl Merge {
-    pub(super) fn write_winners(&self, plan: &MergePlan, out: impl Write + Send) -> Result<()> {
-        let schema = &self.columns.schema;
+    pub(super) fn write_winners(
+        &self,
+        plan: &MergePlan,
+        schema: &iceberg::spec::SchemaRef,
+        out: impl Write + Send,
+    ) -> Result<()> {
         let arrow = parquet_file::arrow_schema(schema)?;
         let mut sorter = WinnerSorter {
             plan,

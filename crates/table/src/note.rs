@@ -1,0 +1,45 @@
+//! What tarnfs records of its own in a Hudi or Delta commit, as one JSON object.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Change, Counts, DropSource, RememberedDeletes, Snapshot};
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct CommitNote {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub counts: Option<Counts>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub sources: Vec<DropSource>,
+    /// In a rollback, the id of the snapshot whose rows it brings back.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub restores: Option<String>,
+    /// Those in force after the commit. Another engine's commit leaves them as they were.
+    pub remembered_deletes: RememberedDeletes,
+}
+
+impl CommitNote {
+    /// The note of a commit that changes no row.
+    pub fn keeping(remembered_deletes: RememberedDeletes) -> Self {
+        Self { remembered_deletes, ..Self::default() }
+    }
+
+    /// `earlier` are the deletes that were remembered before the change.
+    pub fn of(change: &Change, earlier: RememberedDeletes) -> Self {
+        Self {
+            counts: Some(change.counts),
+            sources: change.sources.clone(),
+            restores: None,
+            remembered_deletes: change.remembered_deletes.clone().unwrap_or(earlier),
+        }
+    }
+
+    pub fn holds(&self, drop: &DropSource) -> bool {
+        self.sources.iter().any(|source| source.id == drop.id)
+    }
+
+    /// A snapshot with what this note adds to it.
+    pub fn describe(&self, snapshot: Snapshot) -> Snapshot {
+        Snapshot { counts: self.counts, sources: self.sources.clone(), ..snapshot }
+    }
+}
