@@ -12,9 +12,17 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from harness.ledger import KINDS
 from harness.minio import Minio
 from harness.product import binary, is_mounted, is_running, wait_for
-from harness.readers import read_views, read_with_duckdb, read_with_pyiceberg, rows
+from harness.readers import (
+    read_views,
+    read_with_delta_rs,
+    read_with_duckdb,
+    read_with_hudi,
+    read_with_pyiceberg,
+    rows,
+)
 from harness.tables import Table, csv
 
 KILLS = int(os.environ.get("TARNFS_KILLS", "12"))
@@ -84,11 +92,12 @@ class Crowd:
         return command is not None and command.wait() == -signal.SIGKILL
 
 
-def test_no_acknowledged_drop_is_lost_when_writers_are_killed(tarnfs, any_warehouse):
+@pytest.mark.parametrize("kind", ["iceberg", "hudi", "hudi-9-cow", "delta"])
+def test_no_acknowledged_drop_is_lost_when_writers_are_killed(tarnfs, any_warehouse, kind):
     warehouse, minio = any_warehouse
     properties = {"tarnfs__max_snapshots": 30, "tarnfs__grace": "5s"}
     properties |= {"tarnfs__compaction__min_files": 4, "write__metadata__previous_versions_max": 5}
-    table = Table(tarnfs, f"{warehouse}/t", **properties)
+    table = Table(tarnfs, f"{warehouse}/t", *KINDS.get(kind, ()), **properties)
     crowd, chance, history = Crowd(tarnfs, warehouse, table), random.Random(1), {}
     with ThreadPoolExecutor() as pool:
         writers = [pool.submit(crowd.copy_to, index) for index in range(2)]
@@ -118,7 +127,11 @@ def test_no_acknowledged_drop_is_lost_when_writers_are_killed(tarnfs, any_wareho
     names = [source["name"] for line in history.values() for source in line.get("sources", [])]
     assert set(Counter(names).values()) == {1}
     assert table("verify")["problems"] == []
-    assert rows(read_with_pyiceberg(table.location, minio)) == rows(table.records())
+    if kind == "iceberg":
+        assert rows(read_with_pyiceberg(table.location, minio)) == rows(table.records())
+    elif not minio:
+        read = read_with_delta_rs if kind == "delta" else read_with_hudi
+        assert rows(read(table.location)) == rows(table.records())
     print(f"{KILLS} kills, {len(crowd.acknowledged)} drops acknowledged, {len(present)} present")
 
 

@@ -4,8 +4,6 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-import deltalake
-import pyarrow.parquet as pq
 from harness import lineitem
 from harness.readers import quoted
 
@@ -66,22 +64,6 @@ def upsert(rig: Rig) -> Iterator[Figure]:
         yield Figure(work, ours, "tarnfs at scale 1", small, 2)
 
 
-def upsert_delta(rig: Rig) -> Iterator[Figure]:
-    def merge(batch: Path) -> None:
-        merger = deltalake.DeltaTable(table).merge(
-            pq.read_table(batch), SAME_KEY, source_alias="d", target_alias="t"
-        )
-        merger.when_matched_update_all().when_not_matched_insert_all().execute()
-
-    batches = [rig.changed_rows(10_000) for _ in range(rig.runs)]
-    ours, rows = upsert_seconds(rig, rig.scale, batches)
-    table = rig.new_path()
-    deltalake.write_deltalake(table, rig.sql.sql(f"FROM {quoted(rig.source())}").to_arrow_reader())
-    [theirs] = medians([(timed(merge, batch),) for batch in batches])
-    check_same(rows, rig.fingerprint(f"read_parquet({deltalake.DeltaTable(table).file_uris()})"))
-    yield Figure("Upsert 10,000 random rows", ours, "delta-rs `merge`", theirs, None)
-
-
 def compact(rig: Rig) -> Iterator[Figure]:
     runs: list[tuple[float, ...]] = []
     for _ in range(rig.runs):
@@ -118,4 +100,4 @@ def large_drops(rig: Rig) -> Iterator[Figure]:
         yield Figure(f"Memory to commit {work}", peak, "`--memory-limit`", 1024, 1.0, "MiB")
 
 
-WORKLOADS = [load, upsert, upsert_delta, compact, large_drops]
+WORKLOADS = [load, upsert, compact, large_drops]

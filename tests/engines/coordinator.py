@@ -97,6 +97,7 @@ def catalogs(engine: str, metastore: str) -> dict[str, dict[str, str]]:
     return {
         "hive": {"connector.name": "hive", "hive.security": "allow-all", **shared},
         "iceberg": {"connector.name": "iceberg", **shared},
+        "hudi": {"connector.name": "hudi", **shared},
     }
 
 

@@ -124,6 +124,20 @@ RECIPES: dict[str, tuple[Callable[[Path, list[str]], None], list[str]]] = {
     "mysql": (conda, ["mysql-server=8", "mysql-client=8"]),
     "postgresql": (conda, ["postgresql=18"]),
     "pyspark": (pip, ["pyspark==3.5.7"]),
+    # The last Spark that Hudi 0.12 was built for.
+    "older-pyspark": (pip, ["pyspark==3.3.4"]),
+    "hudi-0.12": (maven, ["org.apache.hudi:hudi-spark3.3-bundle_2.12:0.12.2"]),
+    "zookeeper": (
+        maven,
+        [
+            LOGGING_API,
+            LOGGING,
+            "org.apache.zookeeper:zookeeper:3.9.3",
+            "io.dropwizard.metrics:metrics-core:4.1.12.1",
+            "org.xerial.snappy:snappy-java:1.1.10.5",
+            "-ch.qos.logback:*",
+        ],
+    ),
     "kafka-client": (pip, ["confluent-kafka==2.*"]),
     # The metastore cannot create its tables through a later driver.
     "mysql-jdbc": (maven, ["mysql:mysql-connector-java:5.1.49"]),
@@ -190,6 +204,10 @@ NEEDS = {
     "spark": ["pyspark", "spark-iceberg", "rest"],
     "maintenance": ["pyspark", "spark-iceberg"],
     "hudi": ["pyspark", "hudi-0", "hudi-1"],
+    "hudi_writes": ["pyspark", "older-pyspark", "java-8", "hudi-0.12", "hudi-0", "hudi-1"],
+    "hudi_locks": ["pyspark", "hudi-1", "zookeeper", "mysql", "mysql-jdbc"],
+    "delta_writes": ["pyspark", "hdfs", "spark-delta"],
+    "round_trip": ["pyspark", "hudi-0"],
     "flink": ["flink"],
     "dumps": ["mysql", "postgresql"],
     "kafka": ["kafka", "kafka-client", "mysql", "postgresql"],

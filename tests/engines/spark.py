@@ -44,10 +44,14 @@ def collect(frame: Any) -> Counter[Any]:
 
 @contextmanager
 def session(
-    home: Path, libraries: Sequence[str], settings: Mapping[str, str], zone: str = "UTC"
+    home: Path,
+    libraries: Sequence[str],
+    settings: Mapping[str, str],
+    zone: str = "UTC",
+    release: str = "pyspark",
 ) -> Iterator[Any]:
     """`libraries` are installed sets of jars to put on the class path."""
-    sys.path.append(str(installed("pyspark")))
+    sys.path.append(str(installed(release)))
     os.environ.update(SPARK_LOCAL_IP="127.0.0.1", PYSPARK_PYTHON=sys.executable, TZ=zone)
     time.tzset()
     options = [*QUICK_JVM, f"-Duser.timezone={zone}", f"-Dderby.system.home={home}"]
@@ -61,7 +65,9 @@ def session(
         "spark.sql.warehouse.dir": str(home / "spark-warehouse"),
     }
     builder = importlib.import_module("pyspark.sql").SparkSession.builder.master("local[2]")
-    spark = builder.config(map={**defaults, **settings}).enableHiveSupport().getOrCreate()
+    for name, value in {**defaults, **settings}.items():
+        builder = builder.config(name, value)
+    spark = builder.enableHiveSupport().getOrCreate()
     jvm = spark.sparkContext._gateway.proc
     try:
         yield spark

@@ -145,6 +145,39 @@ def test_hudi_and_delta_tables_mount_and_plain_ones_do_not(tarnfs, warehouse, me
         assert found == rows([{"id": 1, "v": "a"}, {"id": 2, "v": "new"}]), name
 
 
+def test_spark_finds_a_delta_table_that_tarnfs_created(tarnfs, warehouse, metastore, spark):
+    target = ["ours.delta", "--catalog", metastore, "--warehouse", warehouse]
+    tarnfs("create", *target, "--format=delta", "--columns=id int, p string", "--partition-by=p")
+    tarnfs("put", *target, "-", stdin="id,p\n1,a\n")
+    tarnfs("alter", *target, "add-column", "v", "string")
+    spark.sql("INSERT INTO ours.delta VALUES (2, 'b', 'new')")
+    expected = rows([{"id": 1, "p": "a", "v": None}, {"id": 2, "p": "b", "v": "new"}])
+    assert collect(spark.table("ours.delta")) == expected
+    table = tarnfs.mount(warehouse, "--catalog", metastore) / "ours/delta"
+    assert rows(read_views(table / "current")) == expected
+
+
+def test_a_hudi_table_is_registered_as_hive_sync_would(tarnfs, warehouse, metastore, spark):
+    target = ["registered.t", "--catalog", metastore, "--warehouse", warehouse]
+    shape = ["--columns=id int, v string, p string", "--key=id", "--partition-by=p"]
+    tarnfs("create", *target, "--format=hudi", *shape)
+    inbox = (
+        tarnfs.mount(warehouse, "--catalog", metastore, "--no-maintenance") / "registered/t/inbox"
+    )
+    (inbox / "1.csv").write_text("id,v,p\n1,old,a\n")
+    tarnfs("alter", *target, "add-column", "n", "int")
+    (inbox / "2.csv").write_text("id,v,p,n\n1,new,a,1\n2,new,b/c,2\n")
+
+    client = hive_client(spark, metastore)
+    for name, first in [("t_ro", ("old", None)), ("t_rt", ("new", 1)), ("t", ("new", 1))]:
+        wait_for(
+            lambda name=name: len(client.listPartitionNames("registered", name, -1)) == 2, name
+        )
+        found = spark.sql(f"SELECT v, n, p FROM registered.{name} ORDER BY id").collect()
+        assert list(map(tuple, found)) == [(*first, "a"), ("new", 2, "b/c")], name
+        assert list(comments(client.getTable("registered", name)))[-3:] == ["id", "v", "n"]
+
+
 def test_a_delta_table_that_is_moved_or_dropped_is_followed(tarnfs, warehouse, metastore, spark):
     spark.sql(f"CREATE DATABASE moved LOCATION 'file:{warehouse}/moved'")
     table = tarnfs.mount(warehouse, "--catalog", metastore, "--refresh", "0s") / "moved/t"

@@ -221,3 +221,20 @@ def test_the_iceberg_connector_shares_a_table(tarnfs, warehouse, engine, metasto
     assert engine.read(viewed, SCHEMA) == orders.rows()
     tarnfs("compact", *target)
     assert engine.read(name, SCHEMA) == orders.rows()
+
+
+@pytest.mark.parametrize("mode", ["copy-on-write", "merge-on-read"])
+def test_the_hudi_connector_reads_our_table(tarnfs, warehouse, engine, metastore, mode):
+    name = "hudi_tables." + mode.replace("-", "_")
+    target = [name, "--catalog", metastore, "--warehouse", warehouse]
+    shape = ["--columns=id int, v string, p string", "--key=id", "--partition-by=p"]
+    tarnfs("create", *target, "--format=hudi", f"--write-mode={mode}", *shape)
+    tarnfs("put", *target, "-", stdin="id,v,p\n1,old,a\n2,old,a\n3,old,b\n")
+    tarnfs("put", *target, "-", stdin="id,v,p\n1,new,a\n4,new,c\n")
+    tarnfs("put", *target, "--mode=delete", "-", stdin="id\n2\n")
+    if mode == "merge-on-read":
+        # This connector reads base files only.
+        tarnfs("compact", *target)
+        name += "_ro"
+    found = engine.query(f"SELECT id, v, p FROM hudi.{name} ORDER BY id")
+    assert found == [(1, "new", "a"), (3, "old", "b"), (4, "new", "c")]

@@ -13,6 +13,8 @@ from typing import Any
 import duckdb
 import pyarrow as pa
 import pyarrow.fs
+from deltalake import DeltaTable, QueryBuilder
+from hudi import HudiTable
 from pyiceberg.table import StaticTable
 
 from harness.minio import KEY, SECRET, Minio
@@ -72,6 +74,23 @@ def read_with_duckdb(table: Path | str, minio: Minio | None = None) -> pa.Table:
     """The stored table, with no mount."""
     scan = f"FROM iceberg_scan({quoted(metadata_file(table, minio))})"
     return connect("avro", "iceberg", minio=minio).sql(scan).to_arrow_table()
+
+
+def read_with_hudi(table: Path | str) -> pa.Table:
+    """A stored Hudi table, through the `hudi` package and without its meta columns."""
+    found = pa.Table.from_batches(HudiTable(str(table)).read())
+    return found.select([name for name in found.column_names if not name.startswith("_hoodie_")])
+
+
+def read_with_delta_rs(table: Path | str, version: int | None = None) -> pa.Table:
+    """A stored Delta table. Only its query engine applies deletion vectors."""
+    query = QueryBuilder().register("t", DeltaTable(table, version=version))
+    return pa.table(query.execute("SELECT * FROM t").read_all())
+
+
+def read_delta_with_duckdb(table: Path | str, version: int | None = None) -> pa.Table:
+    at = "" if version is None else f", version = {version}"
+    return connect("delta").sql(f"FROM delta_scan({quoted(table)}{at})").to_arrow_table()
 
 
 def rows(table: pa.Table | Iterable[dict[str, Any]]) -> Counter[Any]:

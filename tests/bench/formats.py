@@ -1,0 +1,123 @@
+"""Upserts and compaction of Hudi and Delta tables, beside each format's usual writer."""
+
+import statistics
+from collections.abc import Iterator
+from pathlib import Path
+
+import deltalake
+import pyarrow.parquet as pq
+from engines.hudi_jobs import WRITE
+from engines.worker import spark_worker
+from harness import lineitem
+from harness.readers import quoted
+
+from bench.growth import count, small_drop, small_table
+from bench.rig import Figure, Rig, check_same, run, timed_alone, views
+from bench.writes import SAME_KEY
+
+MODES = ["merge-on-read", "copy-on-write"]
+WORK = "Upsert 10,000 random rows"
+
+
+def upserted(rig: Rig, batches: list[Path], *flags: str) -> tuple[Path, float, object]:
+    """A table after some upserts, their median time, and its fingerprint."""
+    rig.create(table := rig.new_path(), *flags)
+    with rig.mount(table) as mount:
+        run("cp", rig.source(), mount / "inbox")
+        seconds = statistics.median(
+            timed_alone(run, "cp", batch, mount / "inbox") for batch in batches
+        )
+        return table, seconds, rig.fingerprint(views(mount / "current"))
+
+
+def upsert_delta(rig: Rig) -> Iterator[Figure]:
+    def merge(batch: Path) -> None:
+        merger = deltalake.DeltaTable(table).merge(
+            pq.read_table(batch), SAME_KEY, source_alias="d", target_alias="t"
+        )
+        merger.when_matched_update_all().when_not_matched_insert_all().execute()
+
+    batches, table = [rig.changed_rows(10_000) for _ in range(rig.runs)], rig.new_path()
+    deltalake.write_deltalake(table, rig.sql.sql(f"FROM {quoted(rig.source())}").to_arrow_reader())
+    theirs = statistics.median(timed_alone(merge, batch) for batch in batches)
+    expected = rig.fingerprint(f"read_parquet({deltalake.DeltaTable(table).file_uris()})")
+    for mode, target in zip(MODES, [0.05, 0.7], strict=True):
+        _, ours, rows = upserted(rig, batches, "--format", "delta", "--write-mode", mode)
+        check_same(rows, expected)
+        yield Figure(f"{WORK}, Delta {mode}", ours, "delta-rs `merge`", theirs, target)
+
+
+def upsert_hudi(rig: Rig) -> Iterator[Figure]:
+    """Spark's first upsert is not timed, so that its JVM is warm."""
+    batches = [rig.changed_rows(10_000) for _ in range(rig.runs + 1)]
+    (home := rig.new_path()).mkdir()
+    # Unlike the tests' sessions, this one has the optimising compiler and both cores.
+    settings = {
+        "spark.driver.memory": "8g",
+        "spark.driver.extraJavaOptions": f"-Dderby.system.home={home}",
+        "spark.sql.shuffle.partitions": "2",
+        "spark.default.parallelism": "2",
+    }
+    with spark_worker(home, "hudi-1", settings) as spark:
+        for mode, target in zip(MODES, [0.05, 0.33], strict=True):
+            table = rig.new_path()
+            options = {
+                "hoodie.table.name": "t",
+                "hoodie.embed.timeline.server": "false",
+                "hoodie.compact.inline": "false",
+                f"{WRITE}.table.type": mode.upper().replace("-", "_"),
+                f"{WRITE}.recordkey.field": lineitem.KEY,
+            }
+            spark.write(
+                table,
+                f"SELECT * FROM parquet.`{rig.source()}`",
+                options | {f"{WRITE}.operation": "bulk_insert"},
+            )
+            times = [
+                timed_alone(
+                    spark.write,
+                    table,
+                    f"SELECT * FROM parquet.`{batch}`",
+                    options | {f"{WRITE}.operation": "upsert"},
+                )
+                for batch in batches
+            ]
+            own, ours, rows = upserted(
+                rig, batches, "--format", "hudi", "--format-version", "9", "--write-mode", mode
+            )
+            yield Figure(
+                f"{WORK}, Hudi {mode}",
+                ours,
+                "Spark, Hudi 1.1",
+                statistics.median(times[1:]),
+                target,
+            )
+            if mode == "merge-on-read":
+                every_log = "hoodie.compact.inline.max.delta.commits=1"
+                theirs = timed_alone(
+                    spark.sql,
+                    f"CALL run_compaction(op => 'scheduleandexecute', "
+                    f"path => '{table}', options => '{every_log}')",
+                )
+                check_same(len(list(table.glob(".hoodie/timeline/*_*.commit"))), 1)
+                yield Figure(
+                    "Compaction, Hudi",
+                    timed_alone(rig.tarnfs, "compact", own),
+                    "Spark, Hudi 1.1",
+                    theirs,
+                    0.33,
+                )
+            with rig.mount(table) as mount:
+                check_same(rows, rig.fingerprint(views(mount / "current")))
+
+
+def small_commits_by_format(rig: Rig) -> Iterator[Figure]:
+    for name, target in [("Hudi", 2), ("Delta", None)]:
+        with rig.mount(small_table(rig, "--format", name.lower()), maintenance=True) as mount:
+            seconds = [small_drop(mount, number) for number in range(1005)]
+            check_same(count(rig, mount), 1006 * 5)
+        tenth, thousandth = statistics.median(seconds[5:15]), statistics.median(seconds[995:])
+        yield Figure(f"The thousandth small commit, {name}", thousandth, "the tenth", tenth, target)
+
+
+WORKLOADS = [upsert_delta, upsert_hudi, small_commits_by_format]
