@@ -47,10 +47,13 @@ pub fn create(
     );
     own.entry(KEY_SCOPE.to_owned()).or_insert("table".to_owned());
     let config = Config::parse(&text)?.with(&own);
-    KeyGenerator::new(&config, &columns, WriterZone::UTC)
+    // The table does not declare its instants to be in UTC. Hudi keeps that setting for a whole
+    // process, so a job east of UTC that had written another table would wait hours for its clock.
+    let zone = Properties::new(&own).time_zone()?.map_or(WriterZone::UTC, WriterZone::Named);
+    KeyGenerator::new(&config, &columns, zone)
         .map_err(|error| error.with_kind(ErrorKind::Invalid))?;
 
-    let instant = time_after(env.clock.now_ms(), WriterZone::UTC, "");
+    let instant = time_after(env.clock.now_ms(), zone, "");
     let action = ActionFiles::new(
         &config,
         &root,
@@ -58,7 +61,7 @@ pub fn create(
         &instant,
     );
     let mut decision =
-        Decision { latest: time_after(0, WriterZone::UTC, &instant), ..Decision::default() };
+        Decision { latest: time_after(0, zone, &instant), ..Decision::default() };
     let metadata = json!({"partitionToWriteStats": {}, "compacted": false, "extraMetadata": {"schema": columns.text}, "operationType": "INSERT"});
     decision.steps.extend(action.begin(&root, &[]));
     decision.steps.push(action.complete(&root, &decision.latest, metadata)?);
@@ -138,7 +141,6 @@ fn hudi_properties(
         (&always, "hoodie.table.create.schema", columns.text.clone()),
         (&always, "hoodie.table.recordkey.fields", key.join(",")),
         (&always, "hoodie.table.partition.fields", levels.join(",")),
-        (&always, "hoodie.table.timeline.timezone", text("UTC")),
         (&always, "hoodie.archivelog.folder", text("archived")),
         (&always, "hoodie.populate.meta.fields", text("true")),
         (&always, "hoodie.datasource.write.drop.partition.columns", text("false")),
