@@ -1,6 +1,7 @@
 """Hudi and Delta tables that other engines made: `adopt`, and what their rules ask of a writer."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -353,3 +354,37 @@ def test_adopting_delta_on_s3_needs_the_promise_of_no_other_writer(tarnfs, bucke
     table = Table(tarnfs, f"{bucket}/t", "--format", "delta")
     assert "--lock sole" in table.fails("adopt")
     assert table("adopt", "--lock", "sole")["properties"]["tarnfs.lock"] == "sole"
+
+
+def test_a_hudi_copy_keeps_a_key_that_is_unique_in_each_partition(tarnfs, warehouse):
+    source = Table(tarnfs, warehouse / "t", "--format", "hudi", tarnfs__key_scope="partition")
+    source.put([ROW, (1, "b", 1, "other")])
+    tarnfs("create", copied := warehouse / "copy", "--from", source.location, "--format", "hudi")
+    tarnfs("put", copied, "-", stdin="id,part,ts,value\n1,a,2,new\n")
+    assert sorted(tarnfs("cat", copied).split()[1:]) == ["1,a,2,new", "1,b,1,other"]
+
+
+def test_a_delta_file_is_kept_for_the_retention_time_after_its_removal(tarnfs, warehouse):
+    write_deltalake(stored := warehouse / "t", pa.table({"id": [1]}))
+    long_ago = time.time() - 10 * 86400
+    os.utime(stored / f"_delta_log/{0:020}.json", (long_ago, long_ago))
+    write_deltalake(stored, pa.table({"id": [2]}), mode="overwrite")
+    tarnfs("adopt", stored, "--set=tarnfs.grace=0s")
+    tarnfs("expire", stored)
+    assert DeltaTable(stored, version=0).to_pyarrow_table()["id"].to_pylist() == [1]
+
+
+def test_a_delta_rollback_brings_back_no_row_that_the_columns_now_forbid(tarnfs, warehouse):
+    write_deltalake(stored := warehouse / "t", pa.table({"v": pa.array([1000], pa.int32())}))
+    narrow = pa.table({"v": pa.array([1], pa.int8())})
+    write_deltalake(stored, narrow, mode="overwrite", schema_mode="overwrite")
+    tarnfs("adopt", stored)
+    assert "has changed since" in tarnfs.fails("rollback", stored, "0")
+
+
+def test_a_command_on_a_mounted_table_shows_at_once(tarnfs, warehouse):
+    Table(tarnfs, warehouse / "t", "--format", "delta").put([ROW])
+    path = tarnfs.mount(warehouse, "--refresh", "1h") / "t"
+    assert len(mounted_rows(path)) == 1
+    tarnfs("alter", path, "drop-partition", "part=a")
+    assert len(mounted_rows(path)) == 0

@@ -84,8 +84,9 @@ pub fn run(args: CreateArgs) -> Result<()> {
     let location = head.last_seen().description().location.clone();
     let is_partitioned = copied.as_ref().is_some_and(|(_, contents)| !contents.levels.is_empty());
     let copied = copied.map(|(env, contents)| copy(env, contents, &*head, args.key.is_some()));
-    let copied =
-        copied.transpose().context(format_args!("{location} was created, but not filled"))?;
+    let copied = copied.transpose().context(format_args!(
+        "{location} was created but not filled, so remove it before trying again"
+    ))?;
 
     catalog.register(&path, &*head.last_seen(), false)?;
 
@@ -110,9 +111,18 @@ pub fn run(args: CreateArgs) -> Result<()> {
                 "\nwarning: the source's ordering is not one plain column, so later rows win here";
         }
     }
+    if let Some(identity) = source.as_ref().map(|(_, table)| table.row_identity())
+        && copied.as_ref().is_some_and(|copied| copied.repeated > 0)
+        && identity != head.last_seen().row_identity()
+    {
+        text += &format!(
+            "\nwarning: the source's key is unique only within a partition; --key {} keeps such rows apart",
+            identity.join(",")
+        );
+    }
     if is_partitioned && args.partition_by.is_none() && definition.partition_by.is_empty() {
         text += "\nwarning: no column or transform gives the source's partitions, so this table \
-                 has none; `alter TABLE partition-by` chooses some";
+                 has none; --partition-by chooses some";
     }
     let Copied { rows, folded, repeated } = copied.unwrap_or_default();
     let facts = json!({
@@ -155,7 +165,11 @@ fn definition(args: &CreateArgs, env: &Arc<Env>, source: Option<&dyn Table>) -> 
         definition.partition_by = split_list(fields);
     }
     let write_mode = args.write_mode.map(|mode| (WRITE_MODE.to_owned(), mode.name().to_owned()));
-    let inherited = std::mem::take(&mut definition.properties);
+    let mut inherited = std::mem::take(&mut definition.properties);
+    let has_wider_key = source.is_some_and(|it| it.row_identity() != it.description().key);
+    if has_wider_key && args.format == TableFormat::Hudi && args.key.is_none() {
+        inherited.insert(tarnfs_hudi::KEY_SCOPE.to_owned(), "partition".to_owned());
+    }
     Ok(Definition {
         sort_by: split_list(args.sort_by.as_deref().unwrap_or_default()),
         retain: args.retain,

@@ -51,6 +51,12 @@ pub fn run(args: ExpireArgs) -> Result<()> {
     let overrides =
         RetentionOverrides { older_than, retain_last: args.retain_last.map(NonZeroUsize::get) };
     let expired = head.expire(overrides, dry_run, &proceed)?;
+    tracing::info!(
+        dry_run,
+        snapshots = expired.snapshots.len(),
+        files = expired.files.len(),
+        "expired"
+    );
     let orphans = args.orphans.then(|| head.remove_orphans(older_than, dry_run, &proceed));
     let facts = ExpireReport { expired, orphans: orphans.transpose()?.unwrap_or_default() };
     drop(bar);

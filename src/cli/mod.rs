@@ -106,7 +106,9 @@ pub fn main() -> ExitCode {
         Command::Demo(args) => demo::run(args),
         Command::Manual(args) => manual::run(args),
     };
-    match logging.and_then(|()| contain_bug(run)) {
+    let outcome = logging.and_then(|()| contain_bug(run));
+    target::refresh_mount();
+    match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             tracing::debug!(causes = redact(&error.causes()), kind = ?error.kind(), "the error in full");

@@ -1,7 +1,7 @@
 //! The arguments that commands share: which table, and what tarnfs may use to work on it.
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use bytesize::ByteSize;
 use nix::sys::statfs::{FUSE_SUPER_MAGIC, statfs};
@@ -22,6 +22,9 @@ use crate::warehouse::{OpenTable, READ_ONLY_MOUNT, Warehouse, WarehouseSettings}
 const LEAST_MEMORY: ByteSize = ByteSize::mib(64);
 /// How many processes of one user can each have a default cache at once.
 const DEFAULT_CACHES: usize = 256;
+
+/// The directory in a mount by which the command named its table.
+static MOUNTED_TABLE: OnceLock<PathBuf> = OnceLock::new();
 
 /// A catalog, and a table's path in it.
 type TableAddress = (Arc<Env>, Arc<dyn Catalog>, Vec<String>);
@@ -159,6 +162,7 @@ impl TableArgs {
             let catalog = Arc::new(PathCatalog::new(env.clone(), location.parent()));
             return Ok((env, catalog, names(location.name(), '/')));
         };
+        MOUNTED_TABLE.get_or_init(|| location.local().map(Path::to_owned).unwrap_or_default());
         if let Some(uri) = &mount.catalog {
             return self.in_catalog(uri, Some(&mount.warehouse), names(path, '/'));
         }
@@ -175,6 +179,14 @@ impl TableArgs {
     ) -> Result<TableAddress> {
         let env = self.env.env_reading(None)?;
         Ok((env.clone(), tarnfs_catalog::connect(env, uri, warehouse)?, path))
+    }
+}
+
+/// Has the mount through which a table was named show what the command did to it. A mount asks
+/// the store before it says that a snapshot does not exist.
+pub fn refresh_mount() {
+    if let Some(table) = MOUNTED_TABLE.get() {
+        table.join("snapshots/0-newest").metadata().ok();
     }
 }
 

@@ -9,7 +9,7 @@ use iceberg::spec::{NestedFieldRef, PrimitiveType, Schema};
 use uuid::Uuid;
 
 use tarnfs_base::env::Env;
-use tarnfs_base::error::Result;
+use tarnfs_base::error::{Result, bail};
 use tarnfs_table::parquet_file::{self, Mapping};
 use tarnfs_table::{Contents, Counts, Writable, scan};
 
@@ -32,6 +32,15 @@ impl CopySource {
             let batch = batch?;
             progress(batch.num_rows() as u64);
             let batch = as_text_where_needed(batch, &source, &schema)?;
+            for field in schema.as_struct().fields().iter().filter(|field| field.required) {
+                if batch.column_by_name(&field.name).is_some_and(|it| it.null_count() > 0) {
+                    bail!(
+                        Invalid,
+                        "the key column {} is null in a row; give another --key, or --key ''",
+                        field.name
+                    );
+                }
+            }
             // A new table numbers its fields afresh, so only their names carry over.
             parquet_file::conform(&batch, &schema, &Mapping::Name(None), &[])
         });

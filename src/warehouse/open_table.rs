@@ -277,7 +277,7 @@ impl OpenTable {
                 match outcome {
                     Ok(DropOutcome { snapshot, counts }) => {
                         self.env.metrics.observe("commit_seconds", &[], took);
-                        tracing::info!(file, snapshot, ?counts, ?took, "committed a drop");
+                        tracing::info!(file, snapshot, ?took, "committed a drop: {counts}");
                     }
                     // The message may quote the file, so the caller decides who sees it.
                     Err(error) => {

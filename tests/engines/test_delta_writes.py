@@ -152,7 +152,8 @@ def test_spark_follows_renamed_columns_and_local_times(tarnfs, warehouse, spark)
 
 def test_spark_and_tarnfs_race_on_hdfs(tarnfs, tmp_path):
     """On a local disk Spark's own commit is not atomic, so the race is run where it is."""
-    with hdfs(tmp_path / "hdfs") as cluster:
+    (home := tmp_path / "hdfs").mkdir()
+    with hdfs(home) as cluster:
         tarnfs.env["HADOOP_CONF_DIR"] = str(cluster.home)
         table = Table(tarnfs, "hdfs://lake/wh/t", "--format", "delta")
         table.put([(key, "a", 0, "first") for key in range(2)])

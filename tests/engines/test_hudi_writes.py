@@ -148,14 +148,14 @@ def test_spark_and_tarnfs_take_turns_on_sparks_table(tarnfs, warehouse, spark, t
 
 def archived_commits(spark, path):
     """Has Hudi itself read the archive."""
-    spark.sql(f"CREATE TABLE archived USING hudi LOCATION '{path}'")
+    spark.sql(f"CREATE TABLE t USING hudi LOCATION '{path}'")
     try:
         return spark.sql(
-            "CALL show_archived_commits(table => 'archived', limit => 1000, "
+            "CALL show_archived_commits(table => 't', limit => 1000, "
             "start_ts => '2', end_ts => '3')"
         ).count()
     finally:
-        spark.sql("DROP TABLE archived")
+        spark.sql("DROP TABLE t")
 
 
 def test_spark_writes_a_table_that_tarnfs_created_with_its_bloom_index(tarnfs, warehouse, spark):

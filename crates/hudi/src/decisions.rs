@@ -57,13 +57,13 @@ pub struct Decision {
     /// The other actions that were pending when it was made.
     pub pending: Vec<String>,
     pub state: OwnState,
-    pub completes: Option<Completion>,
+    pub completes: Option<CompletedAction>,
     pub steps: Vec<Step>,
 }
 
 /// The write that a decision completes.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Completion {
+pub struct CompletedAction {
     pub instant: String,
     /// Those in force once it has completed.
     pub remembered_deletes: RememberedDeletes,

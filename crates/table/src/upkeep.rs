@@ -143,7 +143,8 @@ impl dyn WriteBase + '_ {
             false => snapshots.partition_point(|snapshot| snapshot.time_ms <= clock.ago_ms(age)),
         };
         let but_last = |count: usize| snapshots.len().saturating_sub(count.max(1));
-        let old = older_than(overrides.older_than.unwrap_or(policy.max_age));
+        // The last of them was still current within the retention time.
+        let old = older_than(overrides.older_than.unwrap_or(policy.max_age)).saturating_sub(1);
         let old = old.min(but_last(overrides.retain_last.unwrap_or(policy.min_snapshots)));
         let old = old.max(but_last(policy.max_snapshots));
         let superseded = older_than(self.description().grace()?).saturating_sub(1);

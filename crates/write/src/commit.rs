@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use tarnfs_base::error::{Result, bail, contain_bug, contain_panic, err};
+use tarnfs_base::error::{Error, ErrorKind, Result, bail, contain_bug, contain_panic, err};
 use tarnfs_base::memory::Purpose;
 use tarnfs_input::{DropMode, Input};
 use tarnfs_table::parquet_file::Batches;
@@ -100,8 +100,9 @@ fn commit_together(table: &dyn Writable, drops: &mut [PendingDrop]) {
     drop(memory);
     let open: Vec<_> = (0..drops.len()).filter(|number| drops[*number].result.is_none()).collect();
     // Only trying each alone tells whose rows were at fault. A failing store fails them all.
-    let may_be_one =
-        open.len() > 1 && failed_in_plan && snapshot.as_ref().is_err_and(|error| !error.may_pass());
+    let is_of_rows =
+        |error: &Error| error.kind() == ErrorKind::Invalid || failed_in_plan && !error.may_pass();
+    let may_be_one = open.len() > 1 && snapshot.as_ref().is_err_and(is_of_rows);
     for number in open {
         hold_back_after_passing_failure(drops);
         let pending = &mut drops[number];

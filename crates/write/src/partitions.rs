@@ -50,7 +50,8 @@ impl Filter {
             }
             example = example.or((!levels.is_empty()).then(|| path(&levels)));
         }
-        let hint = example.map_or("it has none".to_owned(), |example| format!("it has {example}"));
+        let hint = example
+            .map_or("it has none".to_owned(), |example| format!("it has {example}, for one"));
         bail!(NotFound, "the table has no partition {}; {hint}", path(&self.0))
     }
 }

@@ -10,7 +10,7 @@ use nix::errno::Errno;
 
 use tarnfs_base::error::err;
 
-use super::disk_name::{Condition, DiskName};
+use super::disk_name::{DiskName, Wholeness};
 use super::file::{DiskRecord, DropFile};
 use super::item::{InboxDirectory, Item, ItemEntry};
 use super::state::{self, FILE_OVERHEAD};
@@ -115,7 +115,7 @@ impl Inbox {
         &self,
         parent: &Arc<InboxDirectory>,
         label: ItemEntry,
-        condition: Condition,
+        condition: Wholeness,
         content: &[u8],
     ) -> InboxResult<(Arc<DropFile>, File)> {
         let name = DiskName::new(self.shared.env.clock.uuid(), condition, &label.name());

@@ -9,27 +9,27 @@ use uuid::Uuid;
 use super::names::{NAME_MAX, shorten};
 
 /// The character after the id, with the condition and the `awaits_job` that it stands for.
-const MARKS: [(char, Condition, bool); 6] = [
-    ('-', Condition::Whole, false),
-    ('+', Condition::Whole, true),
-    ('?', Condition::Unfinished, false),
-    ('&', Condition::Unfinished, true),
-    ('!', Condition::LacksBytes, false),
-    ('#', Condition::LacksBytes, true),
+const MARKS: [(char, Wholeness, bool); 6] = [
+    ('-', Wholeness::Whole, false),
+    ('+', Wholeness::Whole, true),
+    ('?', Wholeness::Unfinished, false),
+    ('&', Wholeness::Unfinished, true),
+    ('!', Wholeness::LacksBytes, false),
+    ('#', Wholeness::LacksBytes, true),
 ];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct DiskName {
     /// The id that the drop's commit records.
     pub id: Uuid,
-    pub condition: Condition,
+    pub condition: Wholeness,
     /// A Hadoop job that writes straight into an entrance moved it there, and has yet to succeed.
     pub awaits_job: bool,
     pub name: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Condition {
+pub enum Wholeness {
     Whole,
     /// It is being written, or its writer failed.
     Unfinished,
@@ -43,7 +43,7 @@ pub enum Condition {
 }
 
 impl DiskName {
-    pub fn new(id: Uuid, condition: Condition, name: &str) -> Self {
+    pub fn new(id: Uuid, condition: Wholeness, name: &str) -> Self {
         Self { id, condition, awaits_job: false, name: name.to_owned() }
     }
 
@@ -54,7 +54,7 @@ impl DiskName {
                 let (position, rest) = rest.split_once('.')?;
                 let (uid, name) = rest.split_once('=')?;
                 let (position, uid) = (position.parse().ok()?, uid.parse().ok()?);
-                (Condition::Queued { position, uid }, false, name)
+                (Wholeness::Queued { position, uid }, false, name)
             }
             None => MARKS.iter().find_map(|(mark, condition, awaits_job)| {
                 Some((*condition, *awaits_job, rest.strip_prefix(*mark)?))
@@ -66,7 +66,7 @@ impl DiskName {
 
     pub fn within(&self, directory: &Path) -> PathBuf {
         let mut text = self.id.simple().to_string();
-        if let Condition::Queued { position, uid } = self.condition {
+        if let Wholeness::Queued { position, uid } = self.condition {
             text += &format!("={position}.{uid}=");
         }
         let mark = MARKS.iter().find(|mark| (mark.1, mark.2) == (self.condition, self.awaits_job));
@@ -82,7 +82,7 @@ mod tests {
 
     #[test]
     fn every_condition_reads_back_and_the_longest_name_keeps_its_ends() {
-        let queued = (Condition::Queued { position: u64::MAX, uid: u32::MAX }, false);
+        let queued = (Wholeness::Queued { position: u64::MAX, uid: u32::MAX }, false);
         for (condition, awaits_job) in
             MARKS.map(|mark| (mark.1, mark.2)).into_iter().chain([queued])
         {

@@ -19,7 +19,7 @@ use uuid::Uuid;
 use tarnfs_base::error::{Error, Result, bail, err};
 
 use super::digest::Digest;
-use super::disk_name::{Condition, DiskName};
+use super::disk_name::{DiskName, Wholeness};
 use super::gaps::Gaps;
 use super::item::ItemEntry;
 use super::sender::{Sender, WriterRelation};
@@ -65,14 +65,14 @@ impl Flaw {
         Self { cause, lacks_bytes: true }
     }
 
-    fn recorded_as(condition: Condition) -> Option<Self> {
+    fn recorded_as(condition: Wholeness) -> Option<Self> {
         match condition {
-            Condition::Whole | Condition::Queued { .. } => None,
-            Condition::Unfinished => Some(Self::unfinished(err!(
+            Wholeness::Whole | Wholeness::Queued { .. } => None,
+            Wholeness::Unfinished => Some(Self::unfinished(err!(
                 Io,
                 "its writer failed, or the daemon stopped, with the file open, so it may be incomplete"
             ))),
-            Condition::LacksBytes => {
+            Wholeness::LacksBytes => {
                 Some(Self::lacking_bytes(err!(Invalid, "some of its bytes never arrived")))
             }
         }
@@ -211,11 +211,11 @@ impl DropFile {
     }
 
     /// The condition that a restart should find it in.
-    pub(super) fn condition(&self) -> Condition {
+    pub(super) fn condition(&self) -> Wholeness {
         match self.flaw() {
-            Some(Flaw { lacks_bytes: true, .. }) => Condition::LacksBytes,
-            None if !self.is_writing() => Condition::Whole,
-            _ => Condition::Unfinished,
+            Some(Flaw { lacks_bytes: true, .. }) => Wholeness::LacksBytes,
+            None if !self.is_writing() => Wholeness::Whole,
+            _ => Wholeness::Unfinished,
         }
     }
 

@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use tarnfs_base::error::{Error, ErrorKind, Result, contain_bug, err};
 
 use super::commit::CompleteDrop;
-use super::disk_name::Condition;
+use super::disk_name::Wholeness;
 use super::upload::FollowUp;
 use super::{Inbox, InboxError, Inboxes};
 use crate::warehouse::MAX_SHARING;
@@ -54,7 +54,7 @@ impl Inbox {
         let (_span, _names) = (self.span_of_drop(drop).entered(), self.names.lock());
         let last = self.queue.by_position.lock().keys().next_back().copied();
         let position = last.map_or(0, |last| last + 1);
-        let queued = Condition::Queued { position, uid: drop.sender.uid };
+        let queued = Wholeness::Queued { position, uid: drop.sender.uid };
         let first = drop.all_files().next();
         // Without the mark it is still retried, but a restart would move it to `rejected/`.
         if let Some(Err(InboxError::Cause(error))) =

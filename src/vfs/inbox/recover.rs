@@ -13,7 +13,7 @@ use tarnfs_base::error::{Context, Result, err};
 
 use super::commit::SPENT;
 use super::directory::JOB_MARKER;
-use super::disk_name::{Condition, DiskName};
+use super::disk_name::{DiskName, Wholeness};
 use super::file::{DiskRecord, DropFile, Flaw};
 use super::item::{InboxDirectory, Item, ItemEntry};
 use super::state::{self, FILE_OVERHEAD, entries};
@@ -90,7 +90,7 @@ impl Inbox {
                     continue;
                 }
                 Some(name) => {
-                    let is_queued = matches!(name.condition, Condition::Queued { .. });
+                    let is_queued = matches!(name.condition, Wholeness::Queued { .. });
                     let (label, on_disk) =
                         (label(&name.name), DiskRecord { name, was_tried: true });
                     let file = DropFile::kept(label, on_disk, metadata.len());
@@ -118,7 +118,7 @@ impl Inbox {
     fn resume(&self, file: &Arc<DropFile>) {
         let Some(parent) = file.label.parent() else { return };
         let queued = match file.disk_name().condition {
-            Condition::Queued { position, uid } => Some((position, uid)),
+            Wholeness::Queued { position, uid } => Some((position, uid)),
             _ => None,
         };
         let sender = Sender::anonymous(queued.map_or(file.label.uid, |(_, uid)| uid));

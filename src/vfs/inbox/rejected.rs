@@ -11,7 +11,7 @@ use tarnfs_base::error::{Error, ErrorKind, err};
 
 use super::commit::CompleteDrop;
 use super::directory::unlist;
-use super::disk_name::{Condition, DiskName};
+use super::disk_name::{DiskName, Wholeness};
 use super::file::{DiskRecord, DropFile, Flaw};
 use super::item::{InboxDirectory, Item, ItemEntry};
 use super::names::{self, NAME_MAX, REASON_SUFFIX};
@@ -99,7 +99,7 @@ impl Inbox {
             };
         }
         // Moving it out of `rejected/` is the user's word that a file of a failed writer is whole.
-        let condition = if lacks_bytes(file) { Condition::LacksBytes } else { Condition::Whole };
+        let condition = if lacks_bytes(file) { Wholeness::LacksBytes } else { Wholeness::Whole };
         let kept = DiskName::new(file.id(), condition, name);
         fs::rename(self.disk_path(file), kept.within(&self.prepare(&parent)?))?;
         unlist(&Item::File(file.clone()));
@@ -159,7 +159,7 @@ impl Inbox {
             self.discard(&former)?;
         }
         let label = ItemEntry::new(Some(&self.rejected), &name, nix::unistd::geteuid().as_raw());
-        self.make_file(&self.rejected, label, Condition::Whole, text.as_bytes())?;
+        self.make_file(&self.rejected, label, Wholeness::Whole, text.as_bytes())?;
         self.shared.state.charge(FILE_OVERHEAD + text.len() as u64);
         Ok(())
     }

@@ -22,7 +22,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use tarnfs_base::error::{Context, Result, bail, err};
 
-use super::disk_name::{Condition, DiskName};
+use super::disk_name::{DiskName, Wholeness};
 use super::names;
 
 /// The file in a table's directory that holds the table's path, as JSON.
@@ -149,7 +149,7 @@ fn summarize_table(root: &Path) -> io::Result<InboxSummary> {
         }
     };
     let files = files_beneath(&root.join(names::INBOX))?;
-    let is_queued = |name: &DiskName| matches!(name.condition, Condition::Queued { .. });
+    let is_queued = |name: &DiskName| matches!(name.condition, Wholeness::Queued { .. });
     let waiting = files.iter().filter(|(name, _)| is_queued(name)).count();
     let is_drop = |entry: &&fs::DirEntry| {
         !entry.file_name().as_bytes().ends_with(names::REASON_SUFFIX.as_bytes())

@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use tarnfs_base::error::Error;
 
 use super::commit::CompleteDrop;
-use super::disk_name::Condition;
+use super::disk_name::Wholeness;
 use super::file::{DropFile, Flaw};
 use super::item::{InboxDirectory, Item, ItemEntry};
 use super::job::job_files;
@@ -113,7 +113,7 @@ impl Inbox {
         }
         state.reserve(FILE_OVERHEAD)?;
         let (file, bytes) = self
-            .make_file(&parent, label, Condition::Unfinished, b"")
+            .make_file(&parent, label, Wholeness::Unfinished, b"")
             .inspect_err(|_| state.refund(FILE_OVERHEAD))?;
         let upload = DropUpload::begin(self, file, bytes, sender)?;
         upload.file.begin_change()?;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use tarnfs_base::error::{ErrorKind, Result};
-use tarnfs_table::{Selection, Snapshot, TableFormat, snapshot_at};
+use tarnfs_table::{Selection, Snapshot, Table, TableFormat, snapshot_at};
 use tarnfs_view::{Changes, ViewKind};
 
 use super::data::{DataDirectory, ShownRows, Suffix};
@@ -41,7 +41,15 @@ impl TableTree<'_> {
                         self.snapshot("snapshots", &snapshot.name(), snapshot, None)?,
                     ))
                 };
-                self.open.table()?.readable_snapshots()?.into_iter().map(entry).collect()
+                let list = |table: &dyn Table| {
+                    table.readable_snapshots()?.into_iter().map(entry).collect()
+                };
+                let seen = self.open.table()?;
+                match list(&*seen) {
+                    // Another writer's expiry has deleted what this version reads.
+                    Err(_) if self.open.has_moved_from(&seen)? => list(&*self.open.table()?),
+                    listed => listed,
+                }
             }
             Body::Refs => self.links(),
             Body::AsOf | Body::Changes => Ok(vec![(README.to_owned(), self.readme(directory))]),

@@ -134,6 +134,28 @@ impl DeltaTable {
         Ok(commit)
     }
 
+    /// A file that is written again states its partition's instant, which would make a guess final.
+    fn check_zone_is_named(&self, request: &Adoption) -> Result<()> {
+        const ZONE: &str = "tarnfs.time-zone";
+        if request.properties.contains_key(ZONE) || self.description.properties.contains_key(ZONE) {
+            return Ok(());
+        }
+        for column in self.definition.columns.partitions.iter().filter(|it| it.has_zone()) {
+            let files = self.current_files()?;
+            let mut values = files.files.iter().filter_map(|file| {
+                file.add.partition_values.as_ref()?.get(&column.physical_name)?.as_ref()
+            });
+            if values.any(|value| !value.is_empty() && !value.ends_with('Z')) {
+                bail!(
+                    Invalid,
+                    "the partitions of {} are in their writer's time zone, which the log does not record; name it with --set {ZONE}=ZONE",
+                    column.field.name
+                );
+            }
+        }
+        Ok(())
+    }
+
     fn adoption(&self, request: &Adoption) -> Result<AdoptionReport> {
         check_honoured(&self.definition).map_err(|error| error.with_kind(ErrorKind::ReadOnly))?;
         self.check_sole_format()?;
@@ -176,7 +198,12 @@ impl DeltaTable {
         report.properties.extend(request.ordering.clone().map(|name| (ORDERING.to_owned(), name)));
         if request.key.as_ref().unwrap_or(&self.description.key).is_empty() {
             report.notes.push("with no --key, every drop appends".to_owned());
+        } else {
+            report.notes.push(
+                "stored keys are not checked; `tarnfs verify` finds any that repeat".to_owned(),
+            );
         }
+        self.check_zone_is_named(request)?;
         if !self.definition.enables("deletionVectors", "delta.enableDeletionVectors")? {
             report.notes.push(
                 "it has no deletion vectors, so a commit rewrites the files that it touches; \

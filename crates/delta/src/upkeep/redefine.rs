@@ -155,6 +155,18 @@ impl DeltaTable {
             if let Some(key) = properties.get_mut(KEY) {
                 *key = key_text(&key.split(',').map(renamed).collect::<Vec<_>>())?;
             }
+            let has_gone = |name: &str| {
+                let field = columns.declared.field_by_name(name.trim().trim_matches('`'));
+                field.is_some_and(|it| {
+                    schema.name_by_field_id(it.id) != columns.declared.name_by_field_id(it.id)
+                })
+            };
+            if properties
+                .get(STATISTICS_COLUMNS)
+                .is_some_and(|names| names.split(',').any(has_gone))
+            {
+                bail!(Invalid, "{STATISTICS_COLUMNS} names that column; change the property first");
+            }
         }
         let is_new_constraint = |(key, text): &(&String, &String)| {
             key.starts_with("delta.constraints.") && metadata.configuration.get(*key) != Some(text)
@@ -175,6 +187,8 @@ impl DeltaTable {
     }
 }
 
+const STATISTICS_COLUMNS: &str = "delta.dataSkippingStatsColumns";
+
 /// Gives metadata a schema and properties, with the protocol that they need.
 fn define(
     root: &Location,
@@ -194,6 +208,10 @@ fn define(
     let mut wanted = BTreeSet::new();
     for (key, value) in properties.iter().filter(|(key, value)| before.get(*key) != Some(value)) {
         wanted.extend(feature_for(key, value, &Properties::new(&properties))?);
+    }
+    let mut removed = before.keys().filter(|key| !properties.contains_key(*key));
+    if let Some(key) = removed.find(|key| key.starts_with("delta.inCommitTimestampEnablement")) {
+        bail!(Invalid, "readers need {key} to find this table's versions by time");
     }
     properties.retain(|key, _| !key.starts_with("delta.feature."));
     let mode_of = |properties: &BTreeMap<_, String>| {

@@ -27,12 +27,22 @@ impl DeltaTable {
             .eq(new.partitions.iter().map(|it| it.field.id));
         let is_retyped = old.schema.field_id_to_fields().iter().any(|(id, old)| {
             let new = new.schema.field_by_id(*id);
-            old.field_type.is_primitive() && new.is_some_and(|new| new.field_type != old.field_type)
+            new.is_some_and(|new| {
+                let is_plain = old.field_type.is_primitive() || new.field_type.is_primitive();
+                is_plain && new.field_type != old.field_type
+            })
         });
-        if !same_partitions || is_retyped {
+        let is_stricter = new.declared.field_id_to_fields().iter().any(|(id, field)| {
+            let is_top = new.declared.as_struct().field_by_id(*id).is_some();
+            field.required && old.declared.field_by_id(*id).map_or(is_top, |old| !old.required)
+        });
+        let is_narrowed = new.narrow.iter().any(|(id, of)| {
+            old.schema.field_by_id(*id).is_some() && !old.narrow.iter().any(|it| it == (id, of))
+        });
+        if !same_partitions || is_retyped || is_stricter || is_narrowed {
             bail!(
                 Unsupported,
-                "the table's partitioning or a column's type has changed since; Spark's RESTORE brings those back too"
+                "the table's partitioning or a column's type or NOT NULL has changed since; Spark's RESTORE brings those back too"
             );
         }
         let (returning, now_ms) = (only_in(&then, &now), self.env.clock.now_ms());

@@ -68,6 +68,13 @@ pub fn check_honoured(table: &DeltaDefinition) -> Result<()> {
             field.name
         );
     }
+    let mut reserved = ["_change_type", "_commit_version", "_commit_timestamp"].into_iter();
+    if table.enables("changeDataFeed", "delta.enableChangeDataFeed")?
+        && let Some(name) =
+            reserved.find(|it| table.columns.schema.field_by_name_case_insensitive(it).is_some())
+    {
+        bail!(Unsupported, "its column {name} has a name that the change data feed needs");
+    }
     check_fields(&serde_json::from_str(&table.metadata.schema_string)?, true)?;
     constraints(table, &table.columns.declared).map(drop)
 }

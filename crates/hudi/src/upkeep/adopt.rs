@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use bytes::Bytes;
+
 use tarnfs_base::error::{Result, bail};
 use tarnfs_table::policy::{ENABLED, MaintenancePolicy};
 use tarnfs_table::{
@@ -22,11 +24,12 @@ use crate::write::{HudiHead, WriterSetup, metadata_table};
 const SAMPLED_GROUPS: usize = 32;
 const INDEX_DEFINITIONS: &str = "hoodie.table.index.defs.path";
 /// The beginnings of the settings of Hudi's writers that tarnfs follows.
-const SETTINGS: [&str; 8] = [
+const SETTINGS: [&str; 9] = [
     locks::PREFIX,
     "hoodie.keygen.timebased.",
     INDEX,
-    "hoodie.bucket.index.",
+    BUCKETS,
+    BUCKET_KEY,
     BARE_KEY,
     HIVE_STYLE,
     URL_ENCODED,
@@ -48,20 +51,28 @@ pub fn adopt(head: &HudiHead, request: &Adoption, dry_run: bool) -> Result<Adopt
         }
         let mut turn = head.turn_under(&writer.lock)?;
         let table = turn.base.clone();
-        if request.drop_indexes && !other_indexes(&table.config).is_empty() {
-            table.drop_indexes()?;
-        }
-        let mut decision = table.decision()?;
-        decision.state.properties.extend(report.properties.clone());
-        decision.state.adopted_after = decision.latest.clone();
-        if let Some((instant, _)) =
-            turn.others.iter().find(|(_, is_live)| **is_live && writer.lock == SharedLock::None)
-        {
+        let (is_sole, drops_indexes) =
+            (writer.lock == SharedLock::None, !other_indexes(&table.config).is_empty());
+        let live = turn.others.iter().find(|(_, is_live)| **is_live);
+        if let Some((instant, _)) = live.filter(|_| is_sole || drops_indexes) {
             bail!(
                 Conflict,
                 "another engine is writing {instant} now; stop it, or adopt the table with a lock that it shares"
             );
         }
+        if request.drop_indexes && drops_indexes {
+            table.drop_indexes()?;
+        }
+        // Once later commits exist, Hudi rolls a dead write back only if it has a heartbeat's file.
+        for instant in turn.others.keys().filter(|it| is_sole && !table.is_table_service(it)) {
+            table
+                .env
+                .store
+                .put(&table.root().join(".hoodie/.heartbeat").join(instant), Bytes::new())?;
+        }
+        let mut decision = table.decision()?;
+        decision.state.properties.extend(report.properties.clone());
+        decision.state.adopted_after = decision.latest.clone();
         Ok(turn.decide(decision)?.map(|()| report))
     })
 }
@@ -90,6 +101,12 @@ impl HudiTable {
         }
         check_settings(&request.properties)?;
         self.check_sole_format()?;
+        if !self.env.store.walk(&self.root().join(".hoodie/.bucket_index"))?.is_empty() {
+            bail!(
+                ReadOnly,
+                "its buckets are resized by consistent hashing, or differ by partition; copy its rows with `tarnfs create --from`"
+            );
+        }
         let mut report =
             AdoptionReport { properties: request.properties.clone(), ..AdoptionReport::default() };
         report.properties.insert(ADOPTED.to_owned(), "true".to_owned());
@@ -106,7 +123,7 @@ impl HudiTable {
         report.other_writers.extend(
             INDEX_SWITCHES.map(|name| (format!("hoodie.metadata.{name}"), "false".to_owned())),
         );
-        let shared = [INDEX, BUCKETS, BUCKET_KEY]
+        let shared = [INDEX, BUCKETS, BUCKET_KEY, BARE_KEY]
             .into_iter()
             .filter_map(|key| Some((key.to_owned(), config.get(key)?.to_owned())));
         report.other_writers.extend(shared);

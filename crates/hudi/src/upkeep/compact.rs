@@ -49,11 +49,11 @@ impl GroupCompactor for HudiHead {
         pace: &CompactionPace,
         done: &mut Compacted,
     ) -> Result<()> {
+        let commits = done.commits;
+        while self.resume(pace, done)? {}
         if tasks.is_empty() {
             return Ok(());
         }
-        let commits = done.commits;
-        while self.resume(pace, done)? {}
         let table = self.refresh()?;
         let (live, has_buckets) = (table.live_groups()?, table.writer()?.keys.has_buckets());
         let (mut compactions, mut clusterings) = (Vec::new(), Vec::new());

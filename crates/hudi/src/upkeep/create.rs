@@ -22,7 +22,7 @@ use crate::decisions::{self, Decision, LastDecision, Step};
 use crate::read::merge::{BY_COMMIT_TIME, BY_EVENT_TIME};
 use crate::write::columns::StoredColumns;
 use crate::write::instants::{Action, ActionFiles, time_after};
-use crate::write::keys::KeyGenerator;
+use crate::write::keys::{BARE_KEY, KeyGenerator};
 
 /// Hudi 0.14 and 0.15 write this version, and every release since reads and writes it.
 const DEFAULT_VERSION: u32 = 6;
@@ -46,7 +46,15 @@ pub fn create(
             .map(|(key, value)| (key.to_owned(), value)),
     );
     own.entry(KEY_SCOPE.to_owned()).or_insert("table".to_owned());
-    let config = Config::parse(&text)?.with(&own);
+    let stored = Config::parse(&text)?;
+    // Most releases that write these versions leave the column's name out of such a key.
+    if (6..=8).contains(&stored.version)
+        && stored.key().len() == 1
+        && stored.partition_fields().len() > 1
+    {
+        own.entry(BARE_KEY.to_owned()).or_insert("true".to_owned());
+    }
+    let config = stored.with(&own);
     // The table does not declare its instants to be in UTC. Hudi keeps that setting for a whole
     // process, so a job east of UTC that had written another table would wait hours for its clock.
     let zone = Properties::new(&own).time_zone()?.map_or(WriterZone::UTC, WriterZone::Named);
@@ -60,8 +68,7 @@ pub fn create(
         if config.is_merge_on_read() { Action::DeltaCommit } else { Action::Commit },
         &instant,
     );
-    let mut decision =
-        Decision { latest: time_after(0, zone, &instant), ..Decision::default() };
+    let mut decision = Decision { latest: time_after(0, zone, &instant), ..Decision::default() };
     let metadata = json!({"partitionToWriteStats": {}, "compacted": false, "extraMetadata": {"schema": columns.text}, "operationType": "INSERT"});
     decision.steps.extend(action.begin(&root, &[]));
     decision.steps.push(action.complete(&root, &decision.latest, metadata)?);

@@ -6,7 +6,7 @@
 
 use std::sync::Arc;
 
-use tarnfs_base::error::{Result, bail};
+use tarnfs_base::error::Result;
 use tarnfs_base::memory::Purpose;
 use tarnfs_table::{
     CommitNote, CommitOutcome, CompactionPace, GroupId, Snapshot, retry_lost_races, tags,
@@ -51,15 +51,8 @@ fn restore(turn: &mut Turn, id: &str) -> Result<CommitOutcome<()>> {
         only_in(&then, &now),
         only_in(&now, &then).iter().map(|group| group.id.clone()).collect::<Vec<_>>(),
     );
-    let planned = table.planned_groups()?;
-    let is_clustered = |instant: &&&str| {
-        turn.others.contains_key(**instant) && table.replace_plans.contains_key(**instant)
-    };
-    if let Some(instant) = replaced.iter().filter_map(|id| planned.get(id)).find(is_clustered) {
-        bail!(
-            Conflict,
-            "another engine's clustering {instant} must finish or be rolled back first"
-        );
+    if turn.stop_clustering(replaced.iter())? {
+        return Ok(CommitOutcome::Lost);
     }
     let CommitOutcome::Landed(write) = PendingWrite::begin(turn, Action::Replace, None)? else {
         return Ok(CommitOutcome::Lost);

@@ -12,7 +12,7 @@ use iceberg::spec::Schema;
 use parking_lot::Mutex;
 use roaring::RoaringTreemap;
 
-use tarnfs_base::error::{Result, bail, err};
+use tarnfs_base::error::{Result, err};
 use tarnfs_table::parquet_file::{Batches, RowFilter, StoredForm};
 use tarnfs_table::{
     Change, CommitNote, CommitOutcome, CompactionPace, GroupId, RewriteInput, TableFile, WriteBase,
@@ -62,7 +62,10 @@ pub fn commit(turn: &mut Turn, mut change: Change) -> Result<CommitOutcome<Strin
     let replaces = !change.removed.is_empty()
         || change.routed.as_ref().is_some_and(|routed| routed.is_overwrite);
     let (mut groups, mut replaced) = (group_changes(&live, &change)?, Vec::new());
-    choose_logs(turn, &mut groups, replaces)?;
+    if turn.stop_clustering(groups.iter().map(|group| &group.id))? {
+        return Ok(CommitOutcome::Lost);
+    }
+    choose_logs(&table, &mut groups, replaces)?;
     for group in groups.iter().filter(|group| replaces && group.rows == 0) {
         if group.kept(&table)?.is_empty() {
             replaced.push(group.id.clone());
@@ -149,8 +152,8 @@ fn group_changes(live: &LiveGroups, change: &Change) -> Result<Vec<GroupChange>>
     Ok(groups)
 }
 
-fn choose_logs(turn: &Turn, groups: &mut [GroupChange], replaces: bool) -> Result<()> {
-    let (table, writer) = (&turn.base, turn.base.writer()?);
+fn choose_logs(table: &HudiTable, groups: &mut [GroupChange], replaces: bool) -> Result<()> {
+    let writer = table.writer()?;
     let may_log =
         writer.may_log && !replaces && table.rules()?.write_mode == WriteMode::MergeOnRead;
     let planned = table.planned_groups()?;
@@ -158,27 +161,12 @@ fn choose_logs(turn: &Turn, groups: &mut [GroupChange], replaces: bool) -> Resul
     table.env.parallel(touched, |live| table.check_spelling(&writer.keys, live))?;
     for group in groups {
         let Some(live) = &group.live else { continue };
-        let plan = planned
-            .get(&group.id)
-            .map(|instant| (*instant, table.replace_plans.contains_key(*instant)));
-        if let Some((instant, true)) =
-            plan.filter(|(instant, _)| turn.others.contains_key(*instant))
-        {
-            bail!(
-                Conflict,
-                "another engine's clustering {instant} is about to rewrite rows that this changes; it must finish or be rolled back first"
-            );
-        }
         let is_small =
             group.rows + count(&group.deleted) <= SMALL_LOG_ROWS.max(live.unit.rows() / 2);
         if may_log && live.takes_logs && is_small && !group.needs_rewrite {
             // A log that follows a planned compaction belongs to the base file that it will make.
-            let compaction = plan.filter(|(instant, is_clustering)| {
-                !is_clustering && table.timeline.pending[*instant].action == "compaction"
-            });
-            group.log_instant = Some(
-                compaction.map_or("", |(instant, _)| instant).max(&live.slice_instant).to_owned(),
-            );
+            let compaction = planned.get(&group.id).copied().unwrap_or_default();
+            group.log_instant = Some(compaction.max(&live.slice_instant).to_owned());
         }
     }
     Ok(())

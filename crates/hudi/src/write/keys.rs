@@ -141,17 +141,17 @@ impl KeyGenerator {
             {
                 bail!(Invalid, "the bucket index hashes columns of the table's key")
             }
-            // Hudi takes the hashed values out of the record key, and so in the key's order.
-            count => count.map(|count| {
-                let hashed = config.list(BUCKET_KEY);
-                (
-                    count,
-                    key.iter()
-                        .filter(|it| hashed.is_empty() || hashed.contains(&it.name))
-                        .cloned()
-                        .collect(),
-                )
-            }),
+            // Since version 6, Hudi hashes the values in the key's order and not in the setting's.
+            Some(count) => {
+                let listed = config.list(BUCKET_KEY);
+                let mut hashed = key.clone();
+                hashed.retain(|it| listed.is_empty() || listed.contains(&it.name));
+                if config.version < 6 {
+                    hashed.sort_by_key(|it| listed.iter().position(|name| *name == it.name));
+                }
+                Some((count, hashed))
+            }
+            None => None,
         };
         Ok(Self {
             names_parts: key.len() > 1 || kind == "complex" && config.flag(BARE_KEY) != Some(true),
@@ -259,11 +259,12 @@ impl KeyGenerator {
         }
         let joints: Vec<_> =
             self.key.iter().skip(1).map(|column| format!(",{}:", column.name)).collect();
+        // The bucket index splits a key at these signs, and each release does so in its own way.
         let is_ambiguous = |text: &&str| {
             [NULL_PART, EMPTY_PART].contains(text)
-                || text.contains(',')
-                    && text.contains(':')
-                    && (self.has_buckets() || joints.iter().any(|joint| text.contains(joint)))
+                || joints.iter().any(|joint| text.contains(joint))
+                || self.has_buckets()
+                    && (text.contains(':') || self.names_parts && text.contains(','))
         };
         match parts
             .iter()

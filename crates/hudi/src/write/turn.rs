@@ -4,7 +4,7 @@
 //! another engine, the shared lock is all that there is. It is held for the whole turn, so a commit
 //! is planned on the table as it will be when it lands.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -24,7 +24,7 @@ use super::locks::{SharedLock, wait_for};
 use super::metadata_table::MetadataTable;
 use super::pending::{self, PendingWrite};
 use crate::HudiTable;
-use crate::decisions::{self, Completion, Decision, LastDecision};
+use crate::decisions::{self, CompletedAction, Decision, LastDecision};
 use crate::encode::file_lists::FileLists;
 use crate::timeline::{ActionState, InstantName};
 
@@ -174,7 +174,7 @@ impl HudiTable {
         decision.steps.push(action.complete(self.root(), &decision.latest, metadata)?);
         let remembered_deletes = decision.state.remembered_deletes.clone();
         decision.completes =
-            Some(Completion { instant: action.instant.clone(), remembered_deletes });
+            Some(CompletedAction { instant: action.instant.clone(), remembered_deletes });
         Ok((decision, listed))
     }
 
@@ -378,30 +378,59 @@ impl Turn<'_> {
         {
             let was_abandoned = base.last_decision.decision.state.abandoned.contains(instant);
             match pending::heartbeat_holder(&base, instant)? {
-                _ if was_abandoned => dead.push((instant, action)),
+                _ if was_abandoned => dead.push(instant.clone()),
                 // Later logs may be named for a compaction, so it is finished and never undone.
                 Holder::Tarnfs { .. } if action.action == "compaction" => {}
                 Holder::Tarnfs { is_live: true } if base.is_table_service(instant) => {}
-                Holder::Tarnfs { .. } => dead.push((instant, action)),
+                Holder::Tarnfs { .. } => dead.push(instant.clone()),
                 other => {
-                    _ = self
-                        .others
-                        .insert(instant.clone(), other == Holder::OtherEngine { is_live: true })
+                    let was_found_dead = base.last_decision.decision.state.adopted_after
+                        >= *instant
+                        && self.shared.is_none();
+                    let is_live = other == Holder::OtherEngine { is_live: true } && !was_found_dead;
+                    self.others.insert(instant.clone(), is_live);
                 }
             }
         }
-        if dead.is_empty() {
+        self.abandon(dead)
+    }
+
+    /// Makes sure that no clustering will replace some groups with their rows as they were. Ours
+    /// are rolled back, since Spark runs any plan that it finds, and this tells whether any was.
+    pub fn stop_clustering<'g>(
+        &mut self,
+        groups: impl Iterator<Item = &'g GroupId>,
+    ) -> Result<bool> {
+        let planned = self.base.planned_groups()?;
+        let plans = groups.filter_map(|group| Some((*planned.get(group)?).to_owned()));
+        let plans: BTreeSet<_> =
+            plans.filter(|it| self.base.replace_plans.contains_key(it)).collect();
+        if let Some(instant) = plans.iter().find(|it| self.others.contains_key(*it)) {
+            bail!(
+                Conflict,
+                "another engine's clustering {instant} is about to rewrite rows that this changes; it must finish or be rolled back first"
+            );
+        }
+        self.abandon(plans.into_iter().collect())
+    }
+
+    /// Rolls back pending actions of tarnfs, and tells whether there were any.
+    fn abandon(&mut self, instants: Vec<String>) -> Result<bool> {
+        if instants.is_empty() {
             return Ok(false);
         }
+        let base = self.base.clone();
         let mut decision = base.decision()?;
-        decision.state.abandoned = dead.iter().map(|(instant, _)| (*instant).clone()).collect();
+        decision.state.abandoned = instants.clone();
         match self.decide(decision)? {
             CommitOutcome::Landed(()) => {}
             CommitOutcome::Lost => return Ok(true),
             CommitOutcome::Unknown(error) => return Err(error.with_kind(ErrorKind::Io)),
         }
-        for (instant, action) in dead {
-            tracing::info!(instant, "rolling back a dead write");
+        for (instant, action) in
+            base.timeline.pending.iter().filter(|(it, _)| instants.contains(it))
+        {
+            tracing::info!(instant, "rolling back an unfinished write");
             pending::remove_marked_files(&base, instant, &[])?;
             for file in action.inflight.iter().chain(&action.requested) {
                 base.env.store.delete_with_checksum(&file.location)?;

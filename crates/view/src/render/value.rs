@@ -15,10 +15,10 @@ const OPTIONS: FormatOptions = FormatOptions::new().with_display_error(false);
 /// An array, ready to spell its values.
 pub struct TextEncoder<'a> {
     array: &'a dyn Array,
-    shape: Spelling<'a>,
+    shape: ValueSpelling<'a>,
 }
 
-enum Spelling<'a> {
+enum ValueSpelling<'a> {
     Text(&'a StringArray),
     /// Numbers and booleans, which JSON takes without quotes.
     Bare(ArrayFormatter<'a>),
@@ -33,29 +33,32 @@ enum Spelling<'a> {
 impl<'a> TextEncoder<'a> {
     pub fn new(field: &Field, array: &'a dyn Array) -> Result<Self> {
         let shape = match array.data_type() {
-            DataType::Utf8 => Spelling::Text(array.as_string()),
+            DataType::Utf8 => ValueSpelling::Text(array.as_string()),
             DataType::FixedSizeBinary(16) if is_uuid(field) => {
-                Spelling::Uuid(array.as_fixed_size_binary())
+                ValueSpelling::Uuid(array.as_fixed_size_binary())
             }
             DataType::Struct(fields) => {
-                Spelling::Struct(Self::named(fields, array.as_struct().columns())?)
+                ValueSpelling::Struct(Self::named(fields, array.as_struct().columns())?)
             }
             DataType::List(element) => {
                 let list = array.as_list::<i32>();
-                Spelling::List(list.value_offsets(), Box::new(Self::new(element, list.values())?))
+                ValueSpelling::List(
+                    list.value_offsets(),
+                    Box::new(Self::new(element, list.values())?),
+                )
             }
             DataType::Map(..) => {
                 let map = array.as_map();
                 let (key, value) = map.entries_fields();
-                Spelling::Map(
+                ValueSpelling::Map(
                     map.value_offsets(),
                     Box::new([Self::new(key, map.keys())?, Self::new(value, map.values())?]),
                 )
             }
             of if of.is_numeric() || *of == DataType::Boolean => {
-                Spelling::Bare(ArrayFormatter::try_new(array, &OPTIONS)?)
+                ValueSpelling::Bare(ArrayFormatter::try_new(array, &OPTIONS)?)
             }
-            _ => Spelling::Quoted(ArrayFormatter::try_new(array, &OPTIONS)?),
+            _ => ValueSpelling::Quoted(ArrayFormatter::try_new(array, &OPTIONS)?),
         };
         Ok(Self { array, shape })
     }
@@ -79,19 +82,21 @@ impl<'a> TextEncoder<'a> {
     /// Appends a value that is not null. A nested one is JSON.
     pub fn text(&self, row: usize, out: &mut String) -> Result<()> {
         match &self.shape {
-            Spelling::Text(strings) => out.push_str(strings.value(row)),
-            Spelling::Bare(formatter) | Spelling::Quoted(formatter) => {
+            ValueSpelling::Text(strings) => out.push_str(strings.value(row)),
+            ValueSpelling::Bare(formatter) | ValueSpelling::Quoted(formatter) => {
                 formatter.value(row).write(out)?;
                 if self.array.data_type().is_floating() && out.ends_with("inf") {
                     out.replace_range(out.len() - "inf".len().., "Infinity");
                 }
             }
-            Spelling::Uuid(bytes) => {
+            ValueSpelling::Uuid(bytes) => {
                 let id = uuid::Uuid::from_slice(bytes.value(row))
                     .map_err(|cause| err!(Corrupt, "{cause}").caused_by(cause))?;
                 let _ = write!(out, "{id}");
             }
-            Spelling::Struct(_) | Spelling::List(..) | Spelling::Map(..) => self.json(row, out)?,
+            ValueSpelling::Struct(_) | ValueSpelling::List(..) | ValueSpelling::Map(..) => {
+                self.json(row, out)?
+            }
         }
         Ok(())
     }
@@ -99,21 +104,23 @@ impl<'a> TextEncoder<'a> {
     pub fn json(&self, row: usize, out: &mut String) -> Result<()> {
         match &self.shape {
             _ if self.is_null(row) => out.push_str("null"),
-            Spelling::Text(strings) => out.push_str(&serde_json::to_string(strings.value(row))?),
-            Spelling::Bare(_) | Spelling::Quoted(_) | Spelling::Uuid(_) => {
+            ValueSpelling::Text(strings) => {
+                out.push_str(&serde_json::to_string(strings.value(row))?)
+            }
+            ValueSpelling::Bare(_) | ValueSpelling::Quoted(_) | ValueSpelling::Uuid(_) => {
                 let start = out.len();
                 self.text(row, out)?;
                 // JSON has no numbers for NaN and the infinities.
-                if !matches!(self.shape, Spelling::Bare(_)) || out.ends_with(['N', 'y']) {
+                if !matches!(self.shape, ValueSpelling::Bare(_)) || out.ends_with(['N', 'y']) {
                     out.insert(start, '"');
                     out.push('"');
                 }
             }
-            Spelling::Struct(fields) => json_object(fields, row, out)?,
-            Spelling::List(offsets, elements) => {
+            ValueSpelling::Struct(fields) => json_object(fields, row, out)?,
+            ValueSpelling::List(offsets, elements) => {
                 enclose(out, ['[', ']'], span(offsets, row), |at, out| elements.json(at, out))?
             }
-            Spelling::Map(offsets, entries) => {
+            ValueSpelling::Map(offsets, entries) => {
                 enclose(out, ['{', '}'], span(offsets, row), |at, out| {
                     let mut key = String::new();
                     entries[0].text(at, &mut key)?;

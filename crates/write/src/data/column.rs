@@ -21,7 +21,7 @@ use parquet::file::statistics::{Statistics, ValueStatistics};
 
 use tarnfs_base::error::Result;
 
-use super::pages::{Destination, EncodedPages, put_indexes};
+use super::pages::{EncodedPages, PageDestination, put_indexes};
 
 pub const PAGE_ROWS: usize = 16 << 10;
 /// The limit for a page of text, and for a dictionary.
@@ -34,7 +34,7 @@ const BOUND_BYTES: usize = 64;
 const MAX_BOUND_BYTES: usize = 4 << 10;
 
 pub type EncodedChunk = (Bytes, ColumnCloseResult);
-pub type Encoder = fn(&Destination, &[&ArrayRef]) -> Result<EncodedChunk>;
+pub type Encoder = fn(&PageDestination, &[&ArrayRef]) -> Result<EncodedChunk>;
 
 /// `None` for the types that are left to the parquet crate.
 pub fn encoder(of: &DataType, stored: Physical) -> Option<Encoder> {
@@ -118,23 +118,23 @@ fn numbers<T: ArrowPrimitiveType, V>(
 }
 
 fn longs_of<T: ArrowPrimitiveType<Native = i64>>(
-    to: &Destination,
+    to: &PageDestination,
     from: &[&ArrayRef],
 ) -> Result<EncodedChunk> {
     longs(to, numbers::<T, _>(from, |value| value))
 }
 
-fn ints(column: &Destination, chunk: ChunkValues<i32>) -> Result<EncodedChunk> {
+fn ints(column: &PageDestination, chunk: ChunkValues<i32>) -> Result<EncodedChunk> {
     let (pages, bounds) = chunk.integer_pages(column)?;
     pages.finish(Statistics::Int32(chunk.statistics(bounds)))
 }
 
-fn longs(column: &Destination, chunk: ChunkValues<i64>) -> Result<EncodedChunk> {
+fn longs(column: &PageDestination, chunk: ChunkValues<i64>) -> Result<EncodedChunk> {
     let (pages, bounds) = chunk.integer_pages(column)?;
     pages.finish(Statistics::Int64(chunk.statistics(bounds)))
 }
 
-fn floats(column: &Destination, arrays: &[&ArrayRef]) -> Result<EncodedChunk> {
+fn floats(column: &PageDestination, arrays: &[&ArrayRef]) -> Result<EncodedChunk> {
     let chunk = numbers::<Float32Type, _>(arrays, |value| value.to_bits() as i32);
     let bounds = float_bounds(chunk.values.iter().map(|bits| f32::from_bits(*bits as u32).into()));
     let statistics = chunk.statistics(bounds.map(|(min, max)| (min as f32, max as f32)));
@@ -143,7 +143,7 @@ fn floats(column: &Destination, arrays: &[&ArrayRef]) -> Result<EncodedChunk> {
         .finish(Statistics::Float(statistics))
 }
 
-fn doubles(column: &Destination, arrays: &[&ArrayRef]) -> Result<EncodedChunk> {
+fn doubles(column: &PageDestination, arrays: &[&ArrayRef]) -> Result<EncodedChunk> {
     let chunk = numbers::<Float64Type, _>(arrays, |value| value.to_bits() as i64);
     let bounds = float_bounds(chunk.values.iter().map(|bits| f64::from_bits(*bits as u64)));
     let statistics = Statistics::Double(chunk.statistics(bounds));
@@ -158,7 +158,7 @@ fn float_bounds(values: impl Iterator<Item = f64>) -> Option<(f64, f64)> {
         .then_some((if min == 0.0 { -0.0 } else { min }, if max == 0.0 { 0.0 } else { max }))
 }
 
-fn text<T: ByteArrayType>(column: &Destination, arrays: &[&ArrayRef]) -> Result<EncodedChunk> {
+fn text<T: ByteArrayType>(column: &PageDestination, arrays: &[&ArrayRef]) -> Result<EncodedChunk> {
     let chunk = ChunkValues::gather(arrays, |array, values: &mut Vec<&[u8]>| {
         values.extend(array.as_bytes::<T>().iter().flatten().map(AsRef::<[u8]>::as_ref));
     });
@@ -241,7 +241,7 @@ impl<V> ChunkValues<V> {
 impl<V: PlainValue> ChunkValues<V> {
     fn integer_pages<'a>(
         &'a self,
-        column: &'a Destination,
+        column: &'a PageDestination,
     ) -> Result<(EncodedPages<'a>, Option<(V, V)>)>
     where
         V: Into<i64>,
@@ -265,7 +265,7 @@ impl<V: PlainValue> ChunkValues<V> {
 
     fn pages<'a>(
         &'a self,
-        column: &'a Destination,
+        column: &'a PageDestination,
         dictionary: Option<&Dictionary<V>>,
     ) -> Result<EncodedPages<'a>> {
         let mut pages = EncodedPages::new(column, self.nulls.as_ref())?;

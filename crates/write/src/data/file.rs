@@ -18,7 +18,7 @@ use tarnfs_table::WrittenFile;
 use tarnfs_table::parquet_file::{self, ChecksumWriter, NewFile, StoredForm};
 
 use super::column::{self, EncodedChunk, PAGE_ROWS};
-use super::pages::Destination;
+use super::pages::PageDestination;
 use super::statistics::{self, NanCounts};
 use super::{FileLayout, SORTED_BY};
 use crate::index::{EncodedRun, SegmentWriter};
@@ -203,7 +203,7 @@ impl EncodingJob {
             Self::Flat(root, column, encoder) => {
                 let arrays: Vec<_> = batches.iter().map(|batch| batch.column(root)).collect();
                 Encoded::Flat(Box::new(encoder(
-                    &Destination { column, compression: layout.rules.compression },
+                    &PageDestination { column, compression: layout.rules.compression },
                     &arrays,
                 )?))
             }

@@ -18,13 +18,13 @@ use tarnfs_base::error::Result;
 use tarnfs_base::varint;
 
 /// The column that a chunk belongs to, and how its pages are compressed.
-pub struct Destination {
+pub struct PageDestination {
     pub column: ColumnDescPtr,
     pub compression: Compression,
 }
 
 pub struct EncodedPages<'a> {
-    to: &'a Destination,
+    to: &'a PageDestination,
     /// Which of the chunk's rows have a value; `None` when all do.
     nulls: Option<&'a NullBuffer>,
     out: TrackedWrite<Vec<u8>>,
@@ -38,7 +38,7 @@ pub struct EncodedPages<'a> {
 }
 
 impl<'a> EncodedPages<'a> {
-    pub fn new(to: &'a Destination, nulls: Option<&'a NullBuffer>) -> Result<Self> {
+    pub fn new(to: &'a PageDestination, nulls: Option<&'a NullBuffer>) -> Result<Self> {
         Ok(Self {
             to,
             nulls,
