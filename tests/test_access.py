@@ -212,3 +212,20 @@ def test_a_tables_user_can_commit_after_root_has(tarnfs, owner, mode):
         done = run_as(home, f"set -e; {work} ./tarnfs compact wh/t --cache-dir c$UID", DROPPERS)
         assert done.returncode == 0, done.stderr
         assert tarnfs("cat", home / "wh/t").split() == ["id,p,ts", f"1,1,{STRANGER}"]
+
+
+@needs_root
+def test_receipts_are_for_senders_and_an_outbox_for_those_who_may_also_read(tarnfs, warehouse):
+    create(tarnfs, warehouse / "t")
+    tarnfs("alter", warehouse / "t", "set", "tarnfs.outbox.o.format=csv")
+    groups = ["--allow-other", "--read-group", READERS, "--inbox-group", DROPPERS]
+    mount = tarnfs.mount(warehouse, *groups)
+    furnish(Table(mount / "t"))
+    receipt, file = "cat t/receipts/bad.csv.json", "t/outbox/o/0000000001.csv"
+    tried = [receipt, f"cat {file}", f"rm {file}"]
+    for groups, expected in [
+        ([READERS], []),
+        ([DROPPERS], [receipt]),
+        ([READERS, DROPPERS], tried),
+    ]:
+        assert [it for it in tried if run_as(mount.path, it, *groups).returncode == 0] == expected

@@ -1,7 +1,6 @@
 """Hudi and Delta tables that other engines made: `adopt`, and what their rules ask of a writer."""
 
 import json
-import os
 import re
 import shutil
 import subprocess
@@ -366,8 +365,8 @@ def test_a_hudi_copy_keeps_a_key_that_is_unique_in_each_partition(tarnfs, wareho
 
 def test_a_delta_file_is_kept_for_the_retention_time_after_its_removal(tarnfs, warehouse):
     write_deltalake(stored := warehouse / "t", pa.table({"id": [1]}))
-    long_ago = time.time() - 10 * 86400
-    os.utime(stored / f"_delta_log/{0:020}.json", (long_ago, long_ago))
+    first, long_ago = stored / f"_delta_log/{0:020}.json", int(time.time() - 10 * 86400) * 1000
+    first.write_text(re.sub(r'"timestamp":\d+', f'"timestamp":{long_ago}', first.read_text()))
     write_deltalake(stored, pa.table({"id": [2]}), mode="overwrite")
     tarnfs("adopt", stored, "--set=tarnfs.grace=0s")
     tarnfs("expire", stored)

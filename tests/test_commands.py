@@ -66,7 +66,7 @@ def test_create_stores_every_flag_as_standard_iceberg(tarnfs, any_warehouse):
         (["--columns", "a int", "--partition-by", "a"], "every column"),
         (["--columns", "a int", "--set", "tarnfs.grace=soon"], "tarnfs.grace"),
         (["--columns", "a int", "--set", "tarnfs.date-order=ymd"], "tarnfs.date-order"),
-        (["--columns", "a int", "--format-version", "1"], "possible values: 2, 3"),
+        (["--columns", "a int", "--format-version", "1"], "is 2 or 3 for Iceberg"),
         (["--like", "absent.csv"], "absent.csv"),
         (["--from", "absent"], "no Iceberg, Hudi or Delta table"),
         ([], "--columns"),

@@ -10,7 +10,7 @@ use tarnfs_base::env::Env;
 use tarnfs_base::error::{Result, bail, err};
 use tarnfs_table::{Selection, Snapshot, Table, scan, snapshot_at};
 use tarnfs_view::Changes;
-use tarnfs_view::render::{self, CsvStyle, Form};
+use tarnfs_view::render::{self, Form, TextStyle};
 
 use super::TableArgs;
 use super::output::Stdout;
@@ -44,10 +44,10 @@ pub fn run(args: CatArgs) -> Result<()> {
     let (env, open) = args.target.open()?;
     let table = open.table()?;
     let snapshot = args.named_snapshot(&env, &*table)?;
-    let style = CsvStyle::of(&table.description().properties)?;
+    let style = TextStyle::of(table.description())?;
     if args.follow {
         let cursor = snapshot.or(table.current()).map(|snapshot| snapshot.id.clone());
-        return follow(&args, &env, &open, style, cursor.unwrap_or_default());
+        return follow(&args, &env, &open, &style, cursor.unwrap_or_default());
     }
     if matches!(args.format, Form::Parquet | Form::Xlsx) && std::io::stdout().is_terminal() {
         bail!(Invalid, "that format is not text; redirect the output to a file");
@@ -65,7 +65,7 @@ pub fn run(args: CatArgs) -> Result<()> {
             )
         }
     };
-    args.format.write(&env, style, &schema, rows, &mut Stdout)?;
+    args.format.write(&env, &style, &schema, rows, &mut Stdout)?;
     Ok(Stdout.flush()?)
 }
 
@@ -84,12 +84,12 @@ fn follow(
     args: &CatArgs,
     env: &Arc<Env>,
     open: &OpenTable,
-    style: CsvStyle,
+    style: &TextStyle,
     mut cursor: String,
 ) -> Result<()> {
-    let spell: &dyn Fn(&RecordBatch) -> Result<String> = match args.format {
+    let spell: &dyn Fn(&RecordBatch) -> Result<Vec<u8>> = match args.format {
         Form::Csv => &|batch| render::csv_rows(batch, style),
-        Form::Jsonl => &render::json_rows,
+        Form::Jsonl => &|batch| Ok(render::json_rows(batch)?.into_bytes()),
         Form::Parquet | Form::Xlsx => bail!(Invalid, "--follow prints csv or jsonl"),
     };
     let mut first = args.changes.clone();
@@ -105,9 +105,9 @@ fn follow(
         };
         let changes = Changes::parse(env, &table, &range)?;
         if args.format == Form::Csv {
-            let header = render::csv_header(&*changes.schema()?, style);
+            let header = render::csv_header(&*changes.schema()?, style)?;
             match printed_header.replace(header.clone()) {
-                None => Stdout.write_all(header.as_bytes())?,
+                None => Stdout.write_all(&header)?,
                 Some(printed) if printed == header => {}
                 Some(_) => {
                     return Err(err!(
@@ -118,7 +118,7 @@ fn follow(
             }
         }
         for batch in changes.rows()? {
-            Stdout.write_all(spell(&batch?)?.as_bytes())?;
+            Stdout.write_all(&spell(&batch?)?)?;
         }
         Stdout.flush()?;
         cursor.clone_from(&changes.end().id);

@@ -187,7 +187,7 @@ fn infer(env: &Arc<Env>, path: &Path, args: &CreateArgs) -> Result<Schema> {
     let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
     let spool = put::spool(env, path).context(path.display())?;
     let path = spool.as_ref().map_or(path, NamedTempFile::path);
-    let input = Input { path: path.to_owned(), name, levels: Vec::new() };
+    let input = Input::new(path.to_owned(), name);
     tarnfs_input::infer(env, &input, &properties)
 }
 

@@ -12,6 +12,7 @@ mod history;
 mod logging;
 mod manual;
 mod mount;
+mod outbox;
 mod output;
 mod put;
 mod report;
@@ -60,6 +61,8 @@ enum Command {
     Status(status::StatusArgs),
     /// Print a table's merged rows, or its changes
     Cat(cat::CatArgs),
+    /// Show how far behind a table's outboxes are, or start one again
+    Outbox(outbox::OutboxArgs),
     /// List a table's snapshots
     History(history::HistoryArgs),
     /// Change a table's columns, partitioning or properties
@@ -93,6 +96,7 @@ pub fn main() -> ExitCode {
         Command::Unmount(args) => unmount::run(args),
         Command::Status(args) => status::run(args),
         Command::Cat(args) => cat::run(args),
+        Command::Outbox(args) => outbox::run(args),
         Command::History(args) => history::run(args),
         Command::Create(args) => create::run(args),
         Command::Adopt(args) => adopt::run(args),

@@ -1,7 +1,7 @@
 //! `tarnfs put`: the inbox without a mount.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use serde_json::json;
@@ -9,18 +9,22 @@ use tempfile::NamedTempFile;
 
 use tarnfs_base::env::Env;
 use tarnfs_base::error::{Context, Result, bail};
-use tarnfs_input::{DropMode, Input};
-use tarnfs_table::{Counts, DropSource};
-use tarnfs_write::DropRequest;
+use tarnfs_input::{BAD_ROWS_SUFFIX, DropMode, FileTally, InboxSettings, Input};
+use tarnfs_table::DropSource;
+use tarnfs_write::{DropOutcome, DropRequest};
 
+use super::report::count;
 use super::{TableArgs, print, print_json, spinner};
 use crate::vfs::inbox::Digest;
+
+/// With no mount there is no `--max-drop-size`, so this is the limit on any one file.
+const MAX_UNPACKED_BYTES: u64 = 1 << 40;
 
 #[derive(clap::Args)]
 pub struct PutArgs {
     #[command(flatten)]
     target: TableArgs,
-    /// Parquet, CSV, TSV, JSON Lines, JSON or xlsx files, applied in order; - is standard input
+    /// Parquet, CSV, TSV, JSON Lines, JSON, xlsx or zip files, applied in order; - is standard input
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
     /// Set the files' columns on keys that exist, whatever their ordering value
@@ -32,6 +36,12 @@ pub struct PutArgs {
     /// Replace the partitions that the files have rows for
     #[arg(long, group = "mode")]
     overwrite: bool,
+    /// Make the files the whole table, writing only the rows that differ
+    #[arg(long, group = "mode")]
+    replace: bool,
+    /// Read the files by the settings of this named inbox
+    #[arg(long, value_name = "NAME")]
+    inbox: Option<String>,
     /// Report as JSON
     #[arg(long)]
     json: bool,
@@ -45,10 +55,28 @@ pub fn run(args: PutArgs) -> Result<()> {
         (args.update, DropMode::Update),
         (args.delete, DropMode::Delete),
         (args.overwrite, DropMode::Overwrite),
+        (args.replace, DropMode::Replace),
     ];
-    let mode =
-        flags.into_iter().find_map(|(set, mode)| set.then_some(mode)).unwrap_or(DropMode::Upsert);
-    let mut request = DropRequest { sources: Vec::new(), mode, inputs: Vec::new(), retry: false };
+    let mode = flags.into_iter().find_map(|(set, mode)| set.then_some(mode));
+    let properties = head.last_seen().description().properties.clone();
+    let named = InboxSettings::names(&properties);
+    if let Some(name) = args.inbox.as_ref().filter(|name| !named.contains(*name)) {
+        bail!(
+            NotFound,
+            "the table has no inbox {name:?}; `tarnfs.inbox.{name}.KEY` would make one"
+        );
+    }
+    let (inbox, mode) = match (args.inbox.as_deref(), mode) {
+        (None | Some("update"), Some(DropMode::Update)) | (Some("update"), None) => {
+            (Some("update"), Some(DropMode::Update))
+        }
+        (None | Some("delete"), Some(DropMode::Delete)) | (Some("delete"), None) => {
+            (Some("delete"), Some(DropMode::Delete))
+        }
+        other => other,
+    };
+    let mode = mode.unwrap_or(InboxSettings::read(&properties, inbox)?.mode);
+    let mut request = DropRequest::new(mode, Vec::new(), Vec::new());
     let mut spools = Vec::new();
     for file in &args.files {
         let spool = spool(&env, file).context(file.display())?;
@@ -61,25 +89,60 @@ pub fn run(args: PutArgs) -> Result<()> {
             sha256,
             uid: nix::unistd::getuid().as_raw(),
         });
-        request.inputs.push(Input { path, name, levels: Vec::new() });
+        let input = Input { inbox: inbox.map(str::to_owned), ..Input::new(path, name) };
+        request.inputs.extend(tarnfs_input::unpacked(&env, input, MAX_UNPACKED_BYTES)?);
         spools.push(spool);
     }
-    let outcome = table.submit(request)?;
+    let outcome = table.submit(request.clone())?;
     drop(progress);
-    let committed = head.last_seen();
+    let (committed, DropOutcome { snapshot, counts, is_duplicate }) = (head.last_seen(), outcome);
     let snapshot =
-        outcome.snapshot.and_then(|id| committed.find(&id).map(|found| found.name()).or(Some(id)));
-    let Counts { inserted, updated, deleted, stale, unmatched } = outcome.counts;
-    if args.json {
-        return print_json(
-            &json!({"snapshot": snapshot, "inserted": inserted, "updated": updated, "deleted": deleted, "stale": stale, "unmatched": unmatched}),
+        snapshot.and_then(|id| committed.find(&id).map(|found| found.name()).or(Some(id)));
+    let bad =
+        if is_duplicate { Vec::new() } else { tarnfs_write::bad_rows(&*committed, &request)? };
+    for (input, tally) in &bad {
+        let kept = keep_bad_rows(input, tally)
+            .context("the good rows were committed, but the bad ones were not kept")?;
+        eprintln!(
+            "{}\n{} of {} were kept as {kept}",
+            tally.faults,
+            count(tally.bad_rows, "bad row"),
+            input.name
         );
     }
-    print(format_args!(
-        "{}: {}",
-        snapshot.as_deref().unwrap_or("nothing to commit"),
-        outcome.counts
-    ))
+    if args.json {
+        let mut facts = json!(counts);
+        facts["snapshot"] = json!(snapshot);
+        // These two appear only under the settings that give them.
+        if is_duplicate {
+            facts["duplicate"] = true.into();
+        }
+        if !bad.is_empty() {
+            facts["bad_rows"] = bad.iter().map(|(_, tally)| tally.bad_rows).sum::<u64>().into();
+        }
+        return print_json(&facts);
+    }
+    match (snapshot.as_deref().unwrap_or("nothing to commit"), is_duplicate) {
+        (snapshot, true) => print(format_args!("skipped: the same bytes are in {snapshot}")),
+        (snapshot, false) => print(format_args!("{snapshot}: {counts}")),
+    }
+}
+
+/// Writes them to the working directory, under a name that is free, and gives that name.
+fn keep_bad_rows(input: &Input, tally: &FileTally) -> io::Result<String> {
+    // What follows a slash is the name of a member of an archive.
+    let given = input.name.split('/').next().unwrap_or_default().trim_end_matches(BAD_ROWS_SUFFIX);
+    let given = if given == "-" { "stdin" } else { given };
+    let mut name = format!("{given}{BAD_ROWS_SUFFIX}");
+    for number in 2.. {
+        match File::create_new(&name) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+                name = format!("{given}.{number}{BAD_ROWS_SUFFIX}")
+            }
+            file => return file?.write_all(&tally.bad_file).map(|()| name),
+        }
+    }
+    Ok(name)
 }
 
 /// Copies standard input or a pipe to disk, since a drop is read more than once.

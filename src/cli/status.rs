@@ -44,14 +44,20 @@ pub fn run(args: StatusArgs) -> Result<()> {
             text(&error["message"])
         )
     });
-    let inboxes = items(&status["inboxes"]).map(|inbox| {
-        format!(
+    let inboxes = items(&status["inboxes"]).flat_map(|inbox| {
+        let held = items(&inbox["held"]).map(|held| {
+            let age =
+                std::time::Duration::from_secs(held["age_seconds"].as_u64().unwrap_or_default());
+            format!("    {} has waited {}", text(&held["file"]), humantime::format_duration(age))
+        });
+        let counts = format!(
             "  {}: {} rejected, {} waiting to commit, {} staged or being written",
             text(&inbox["table"]),
             inbox["rejected"],
             inbox["waiting"],
             inbox["staged"]
-        )
+        );
+        std::iter::once(counts).chain(held)
     });
     let sections = [
         section("Tables in use", tables),
@@ -119,6 +125,10 @@ fn table(table: &Value) -> Vec<String> {
     lines.extend(
         items(&backlog["warnings"]).map(|warning| format!("    warning: {}", text(warning))),
     );
+    lines.extend(items(&table["outboxes"]).map(|outbox| {
+        let (commits, seconds) = (&outbox["commits_behind"], &outbox["seconds_behind"]);
+        format!("    outbox {}: behind by {commits} commits and {seconds} s", text(&outbox["name"]))
+    }));
     lines.extend(
         table["error"].is_string().then(|| format!("    error: {}", text(&table["error"]))),
     );

@@ -7,7 +7,7 @@ use bytesize::ByteSize;
 use nix::sys::statfs::{FUSE_SUPER_MAGIC, statfs};
 
 use tarnfs_base::cache::Cache;
-use tarnfs_base::clock::Clock;
+
 use tarnfs_base::env::Env;
 use tarnfs_base::error::{ErrorKind, Result, bail, err};
 use tarnfs_base::memory::Memory;
@@ -16,7 +16,7 @@ use tarnfs_base::store::{Location, Store};
 use tarnfs_catalog::{Catalog, PathCatalog};
 
 use crate::vfs::tree::CONTROL;
-use crate::warehouse::{OpenTable, READ_ONLY_MOUNT, Warehouse, WarehouseSettings};
+use crate::warehouse::{OpenTable, READ_ONLY_MOUNT, TableOverrides, Warehouse, WarehouseSettings};
 
 /// Below this, the program's own size would break the limit.
 const LEAST_MEMORY: ByteSize = ByteSize::mib(64);
@@ -81,10 +81,11 @@ impl EnvArgs {
         }
         let metrics = Arc::<Metrics>::default();
         Ok(Arc::new(Env {
-            store: Store::new(metrics.clone()),
-            cache: self.cache(&metrics)?,
-            memory: Memory::new(self.memory_limit.as_u64() as usize),
-            clock: Clock::default(),
+            store: Store::new(metrics.clone()).into(),
+            cache: self.cache(&metrics)?.into(),
+            memory: Memory::new(self.memory_limit.as_u64() as usize).into(),
+            clock: Default::default(),
+            table_settings: Default::default(),
             metrics,
             allowed_paths: self
                 .allow_path
@@ -121,8 +122,12 @@ impl EnvArgs {
 impl TableArgs {
     pub fn open(&self) -> Result<(Arc<Env>, Arc<OpenTable>)> {
         let (env, catalog, path) = self.catalog()?;
+        // A table that is named by its directory in a mount has the settings that it has there.
+        let mount = self.mount().unwrap_or_default();
         let settings = WarehouseSettings {
-            read_only: self.is_in_read_only_mount(),
+            read_only: mount.read_only,
+            overrides: Arc::new(mount.table_settings),
+            outbox_directory: mount.outbox_directory.as_deref().map(Location::parse).transpose()?,
             ..WarehouseSettings::default()
         };
         let table = Warehouse::new(env.clone(), catalog, settings).table(&path)?;
@@ -136,15 +141,15 @@ impl TableArgs {
 
     /// For a command that writes without opening the table; an opened table refuses by itself.
     pub fn check_writable(&self) -> Result<()> {
-        if self.is_in_read_only_mount() {
+        if self.mount().is_some_and(|mount| mount.read_only) {
             bail!(ReadOnly, "{}: {READ_ONLY_MOUNT}", self.table);
         }
         Ok(())
     }
 
-    fn is_in_read_only_mount(&self) -> bool {
+    fn mount(&self) -> Option<MountStatus> {
         let location = Location::given(&self.table).ok().filter(|_| self.catalog.is_none());
-        location.as_ref().and_then(mounted).is_some_and(|(mount, _)| mount.read_only)
+        location.as_ref().and_then(mounted).map(|(mount, _)| mount)
     }
 
     /// The catalog that has the table, or would have it, and the table's path in it.
@@ -191,11 +196,14 @@ pub fn refresh_mount() {
 }
 
 /// What a mount's `status.json` says that it shows.
-#[derive(serde::Deserialize)]
+#[derive(Default, serde::Deserialize)]
 struct MountStatus {
     warehouse: String,
     catalog: Option<String>,
     read_only: bool,
+    #[serde(default)]
+    table_settings: TableOverrides,
+    outbox_directory: Option<String>,
 }
 
 /// The tarnfs mount that a location is in, and the location's path within it.

@@ -16,7 +16,7 @@ pub fn checked_adoption(table: &Description, request: Adoption) -> Result<Adopti
     let ordering = request.ordering.map(|name| (ORDERING.to_owned(), name));
     let values = request.properties.into_iter().chain(ordering).collect();
     let has_key = !key.as_ref().unwrap_or(&table.key).is_empty();
-    let mut values = properties::checked(&table.schema, has_key, values)?;
+    let mut values = properties::checked(&table.schema, has_key, table.properties.clone(), values)?;
     let ordering = values.remove(ORDERING);
     Ok(Adoption { key, ordering, properties: values.into_iter().collect(), ..request })
 }

@@ -160,7 +160,12 @@ fn set(table: &TableDefinition, mut values: HashMap<String, String>) -> Result<V
         "3" => Ok(TableUpdate::UpgradeFormatVersion { format_version: FormatVersion::V3 }),
         _ => Err(err!(Invalid, "format-version is {version:?}, not 2 or 3")),
     });
-    let updates = properties::checked(&table.schema, !table.key.is_empty(), values)?;
+    let updates = properties::checked(
+        &table.schema,
+        !table.key.is_empty(),
+        table.properties.clone(),
+        values,
+    )?;
     upgrade.into_iter().chain([Ok(TableUpdate::SetProperties { updates })]).collect()
 }
 
@@ -171,6 +176,9 @@ fn unset(table: &TableDefinition, keys: &[String]) -> Result<Vec<TableUpdate>> {
             bail!(Invalid, "{key} is not set");
         }
     }
+    let mut left = table.properties.clone();
+    left.retain(|key, _| !keys.contains(key));
+    properties::check_exchange(&table.schema, &left, keys.iter())?;
     Ok(vec![TableUpdate::RemoveProperties { removals: keys.to_vec() }])
 }
 

@@ -116,7 +116,12 @@ impl Definition {
             location: None,
             partition_spec: Some(layout::partition_spec(&schema, &self.partition_by, &[])?),
             sort_order: Some(layout::sort_order(&schema, &self.sort_by)?),
-            properties: properties::checked(&schema, !self.key.is_empty(), self.all_properties()?)?,
+            properties: properties::checked(
+                &schema,
+                !self.key.is_empty(),
+                Default::default(),
+                self.all_properties()?,
+            )?,
             schema,
             format_version,
         })

@@ -15,5 +15,5 @@ pub use adopt::checked_adoption;
 pub use alter::{Alteration, alter, sort_by};
 pub use copy::CopySource;
 pub use create::Definition;
-pub use properties::parse_property;
+pub use properties::{check_overrides, parse_property};
 pub use types::{parse_columns, split_list};

@@ -50,7 +50,10 @@ impl Access {
                     ),
                     None => (UNKNOWN_SIZE, SystemTime::now()),
                 };
-                let (perm, gid) = (self.mode(inode, node), self.read_group.unwrap_or(self.gid));
+                let (perm, gid) = match node.is_private() {
+                    true => self.for_senders(node.kind() == NodeKind::Directory),
+                    false => (self.mode(inode, node), self.read_group.unwrap_or(self.gid)),
+                };
                 let attributes =
                     FileAttr { perm, gid, ..self.plain(inode.number, &inode.target, size, time) };
                 (if known.is_some() { life } else { Duration::ZERO }, attributes)
@@ -61,22 +64,27 @@ impl Access {
     /// `chmod` and `chown` on a drop succeed and change nothing: a copied mode must not open a
     /// staged file to others. Its writer owns it, so that the kernel allows those calls.
     pub(super) fn of_drop(&self, item: &Item) -> FileAttr {
-        let (kind, size, full) = match item {
-            Item::Directory(_) => (FileType::Directory, 0, 0o777),
-            Item::File(file) => (FileType::RegularFile, file.size(), 0o666),
+        let (kind, size) = match item {
+            Item::Directory(_) => (FileType::Directory, 0),
+            Item::File(file) => (FileType::RegularFile, file.size()),
         };
-        let allowed = match (self.is_shared, self.inbox_group) {
-            (false, _) => 0o755,
-            (true, None) => 0o700,
-            (true, Some(_)) => 0o770,
-        };
-        let (perm, gid) = (full & allowed, self.inbox_group.unwrap_or(self.gid));
+        let (perm, gid) = self.for_senders(kind == FileType::Directory);
         FileAttr {
             perm,
             uid: item.owner(),
             gid,
             ..self.plain(item.number(), kind, size, item.modified())
         }
+    }
+
+    /// The mode and group of what only those who may use the inbox can reach.
+    fn for_senders(&self, is_directory: bool) -> (u16, u32) {
+        let allowed = match (self.is_shared, self.inbox_group) {
+            (false, _) => 0o755,
+            (true, None) => 0o700,
+            (true, Some(_)) => 0o770,
+        };
+        (allowed & if is_directory { 0o777 } else { 0o666 }, self.inbox_group.unwrap_or(self.gid))
     }
 
     fn mode(&self, inode: &Inode, node: &Node) -> u16 {

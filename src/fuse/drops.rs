@@ -1,4 +1,4 @@
-//! The requests that write. Only `inbox/` and `rejected/` take them.
+//! The requests that write. Only `inbox/` and `rejected/` take them, but for removing an outbox's file.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -14,6 +14,7 @@ use super::open_drop::OpenDrop;
 use super::requests::FuseCall;
 use super::workers::RequestClass;
 use super::{Handle, Server};
+use crate::outbox::Outbox;
 use crate::vfs::inbox::{IfExists, Inbox, InboxDirectory, InboxResult, Item};
 
 /// Writes go past the page cache: each arrives as it is made, with its writer's identity, and a
@@ -28,6 +29,11 @@ impl Inode {
             InodeTarget::Drop(inbox, item) => Ok((inbox, item)),
             InodeTarget::Tree(_) => Err(Errno::EROFS.into()),
         }
+    }
+
+    fn outbox(&self) -> Option<&Outbox> {
+        let InodeTarget::Tree(node) = &self.target else { return None };
+        node.outbox()
     }
 
     fn drop_directory(&self) -> InboxResult<(&Arc<Inbox>, &Arc<InboxDirectory>)> {
@@ -206,7 +212,12 @@ impl Server {
     }
 
     pub(super) fn remove(self: &Arc<Self>, call: FuseCall<ReplyEmpty>, name: String) {
-        self.change(call, RequestClass::State, move |inode| {
+        let class =
+            if call.inode.outbox().is_some() { RequestClass::Commit } else { RequestClass::State };
+        self.change(call, class, move |inode| {
+            if let Some(outbox) = inode.outbox() {
+                return if outbox.acknowledge(&name)? { Ok(()) } else { Err(Errno::ENOENT.into()) };
+            }
             let (inbox, parent) = inode.drop_directory()?;
             inbox.remove(parent, &name)
         });
@@ -221,6 +232,10 @@ impl Server {
     ) {
         let (server, caller) = (self.clone(), call.caller);
         self.change(call, RequestClass::Commit, move |inode| {
+            // `mv` then copies the file, and removes it once that has succeeded.
+            if inode.outbox().is_some() {
+                return Err(Errno::EXDEV.into());
+            }
             let ((inbox, source), (other, target)) =
                 (inode.drop_directory()?, to.0.drop_directory()?);
             if !flags.difference(RenameFlags::RENAME_NOREPLACE).is_empty() {

@@ -68,6 +68,7 @@ impl Server {
                 }
             }
             InodeTarget::Drop(inbox, Item::Directory(directory)) => {
+                inbox.follow_settings();
                 let items = directory.list().into_iter();
                 entries.extend(
                     items.map(|(name, item)| (name, InodeTarget::Drop(inbox.clone(), item))),

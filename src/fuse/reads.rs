@@ -34,6 +34,7 @@ impl Server {
             InodeTarget::Tree(directory) => directory.clone(),
             InodeTarget::Drop(_, Item::File(_)) => return call.reply.error(fuser::Errno::ENOTDIR),
             InodeTarget::Drop(inbox, Item::Directory(directory)) => {
+                inbox.follow_settings();
                 let found = directory.lookup(&name, &call.caller.asker());
                 let found = found
                     .map(|item| call.inode.child(&name, InodeTarget::Drop(inbox.clone(), item)));

@@ -17,6 +17,7 @@ use super::connection::StoreConnection;
 use super::disk::{Disk, StoredVersion};
 use super::model::TableModel;
 use super::world::{Observations, RecordedDrop, World, no_faults, read};
+use crate::define::{Alteration, alter};
 use crate::{verify, warehouse};
 
 /// The only partition that is ever dropped.
@@ -32,6 +33,11 @@ macro_rules! ensure {
 
 /// Fails with the first promise that was broken.
 pub fn audit(world: &Arc<World>) -> Result<()> {
+    // A Hudi table is whole only after the last of the versions that create it, so it needs one more.
+    if world.format == TableFormat::Hudi && world.versions() <= 2 {
+        let set = Alteration::Set([("tarnfs.line-end".to_owned(), "lf".to_owned())].into());
+        alter(&*world.start(no_faults())?.head, &set, false)?;
+    }
     let record = world.record.lock();
     let history = ReplayedHistory::replay(world, &record)?;
     for (id, dropped) in &record.drops {

@@ -43,9 +43,10 @@ impl TableModel {
         let (mut seen, mut replaced) = (BTreeSet::new(), Vec::new());
         for edit in edits {
             let (Edit::Upsert(ModelRow { id, ts, .. }) | Edit::Delete { id, ts }) = *edit;
-            // An overwrite's first row for a key owes nothing to the table.
-            let is_afresh = mode == DropMode::Overwrite && seen.insert(id);
-            let live = self.rows.get(&id).copied().filter(|_| !is_afresh);
+            // The first row for a key then loses to nothing, and an overwrite's takes nothing either.
+            let is_afresh = mode.removes_others() && seen.insert(id);
+            let live =
+                self.rows.get(&id).copied().filter(|_| !is_afresh || mode == DropMode::Replace);
             let to_beat = live.map(|row| row.ts).or(self.deleted.get(&id).copied());
             let is_stale = !is_afresh && Some(ts) < to_beat;
             match *edit {
@@ -65,6 +66,7 @@ impl TableModel {
                 }
             }
         }
+        self.rows.retain(|id, _| mode != DropMode::Replace || seen.contains(id));
         if mode == DropMode::Overwrite {
             let stays =
                 |row: &ModelRow| seen.contains(&row.id) || !replaced.contains(&self.partition(row));

@@ -221,8 +221,11 @@ impl Actor {
         let mut drops =
             if self.random.bool() { std::mem::take(&mut self.kept) } else { Vec::new() };
         for _ in 0..1 + usize::from(self.random.u8(..4) == 0) {
-            let mode =
-                if self.random.u8(..12) == 0 { DropMode::Overwrite } else { self.inbox_mode() };
+            let mode = match self.random.u8(..12) {
+                0 => DropMode::Overwrite,
+                1 => DropMode::Replace,
+                _ => self.inbox_mode(),
+            };
             let edits = self.edits(mode);
             drops.push(self.run.world.prepare(mode, &edits));
         }

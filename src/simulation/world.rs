@@ -166,9 +166,11 @@ impl World {
                 metrics.clone(),
                 &self.warehouse,
                 Arc::new(connection.clone()),
-            ),
-            cache: Cache::open(&cache, 1 << 30, metrics.clone()).unwrap(),
-            memory: Memory::new(1 << 30),
+            )
+            .into(),
+            cache: Cache::open(&cache, 1 << 30, metrics.clone()).unwrap().into(),
+            memory: Memory::new(1 << 30).into(),
+            table_settings: Default::default(),
             clock: self.clock.clone(),
             metrics,
             allowed_paths: Vec::new(),
@@ -245,7 +247,8 @@ impl World {
         tarnfs_write::DropRequest {
             sources: vec![DropSource { id, name: name.clone(), sha256: String::new(), uid: 0 }],
             mode: *mode,
-            inputs: vec![Input { path, name, levels: Vec::new() }],
+            inputs: vec![Input::new(path, name)],
+            stated_rows: None,
             retry: attempts.len() > 1,
         }
     }

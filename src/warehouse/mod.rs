@@ -9,6 +9,8 @@ mod committer;
 mod errors;
 mod lease;
 mod open_table;
+mod outboxes;
+mod overrides;
 mod schedule;
 mod status;
 mod upkeep;
@@ -21,13 +23,14 @@ use parking_lot::Mutex;
 
 use tarnfs_base::env::Env;
 use tarnfs_base::error::{Error, Result};
-use tarnfs_base::store::redact;
+use tarnfs_base::store::{Location, redact};
 use tarnfs_catalog::{Catalog, CatalogEntry};
 
 pub use committer::MAX_SHARING;
 pub use open_table::OpenTable;
 #[cfg(test)]
 pub use open_table::open;
+pub use overrides::TableOverrides;
 
 use self::errors::ErrorLog;
 use self::schedule::Schedule;
@@ -44,6 +47,9 @@ pub struct WarehouseSettings {
     pub refresh: Duration,
     pub read_only: bool,
     pub maintenance: bool,
+    pub overrides: Arc<TableOverrides>,
+    /// Where the outboxes of read-only tables keep their positions.
+    pub outbox_directory: Option<Location>,
 }
 
 pub struct Warehouse {

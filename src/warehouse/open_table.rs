@@ -3,7 +3,7 @@
 //! Metadata is read at first use and checked again only when someone asks after the refresh
 //! interval. An idle table is closed, which frees its metadata, and opens again at its next use.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Instant;
@@ -16,10 +16,11 @@ use tarnfs_base::memory::{InFlightLoads, JobContext, TableActivity};
 use tarnfs_catalog::{Catalog, CatalogEntry};
 use tarnfs_iceberg::{IcebergTable, TableHead};
 use tarnfs_table::policy::MaintenancePolicy;
-use tarnfs_table::{Snapshot, Table, TableFormat, Writable};
+use tarnfs_table::{Snapshot, Table, TableFormat, Writable, WriteBase};
 use tarnfs_write::{DropOutcome, DropRequest};
 
 use super::committer::Committer;
+use super::outboxes::KnownOutbox;
 use super::upkeep::UpkeepState;
 use super::{READ_ONLY_MOUNT, WarehouseSettings};
 use crate::warehouse::backlog::Backlog;
@@ -42,6 +43,7 @@ pub struct OpenTable {
     pub(super) upkeep: Mutex<UpkeepState>,
     /// `None` for a table that is not tended.
     pub(super) backlog: Mutex<Option<Backlog>>,
+    pub(super) outboxes: Mutex<BTreeMap<String, KnownOutbox>>,
 }
 
 type TableHandle = Arc<dyn Writable>;
@@ -84,7 +86,10 @@ impl OpenTable {
         path: Vec<String>,
         entry: CatalogEntry,
     ) -> Self {
+        let table_settings = settings.overrides.of(&name_of(&path));
+        let env = Arc::new(Env { table_settings, ..(*env).clone() });
         Self {
+            outboxes: Mutex::default(),
             activity: env.memory.table_activity(),
             env,
             settings,
@@ -119,7 +124,16 @@ impl OpenTable {
     }
 
     pub fn name(&self) -> String {
-        if self.path.is_empty() { ".".to_owned() } else { self.path.join("/") }
+        name_of(&self.path)
+    }
+
+    pub fn settings(&self) -> &WarehouseSettings {
+        &self.settings
+    }
+
+    /// The version in memory, if the table is open.
+    pub fn known_version(&self) -> Option<Arc<dyn WriteBase>> {
+        Some(self.opened()?.last_seen())
     }
 
     /// Tells this table from one made later under the same name.
@@ -221,7 +235,7 @@ impl OpenTable {
 
     /// [`OpenTable::opened_head`] after asking the store, which opens a closed table if it is tended.
     pub(super) fn poll(&self) -> Result<Option<TableHandle>> {
-        let properties = match &self.entry {
+        let mut properties = match &self.entry {
             CatalogEntry::Hudi(root) if !self.is_open() => {
                 tarnfs_hudi::properties(&self.env, root)?
             }
@@ -230,6 +244,7 @@ impl OpenTable {
             }
             _ => return Ok(self.head_of(self.refresh()?).ok()),
         };
+        properties.extend(self.env.table_settings.clone());
         let head =
             MaintenancePolicy::is_enabled(&properties).then(|| self.refresh()).transpose()?;
         Ok(head.and_then(|head| self.head_of(head).ok()))
@@ -275,7 +290,7 @@ impl OpenTable {
             let took = started.elapsed();
             for (file, outcome) in files.iter().zip(&outcomes) {
                 match outcome {
-                    Ok(DropOutcome { snapshot, counts }) => {
+                    Ok(DropOutcome { snapshot, counts, .. }) => {
                         self.env.metrics.observe("commit_seconds", &[], took);
                         tracing::info!(file, snapshot, ?took, "committed a drop: {counts}");
                     }
@@ -410,6 +425,10 @@ impl Drop for AcknowledgedDrop {
         self.0.state.lock().pending.remove(&self.1);
         self.0.drop_settled.notify_all();
     }
+}
+
+fn name_of(path: &[String]) -> String {
+    if path.is_empty() { ".".to_owned() } else { path.join("/") }
 }
 
 fn next_serial() -> u64 {

@@ -25,6 +25,8 @@ impl Warehouse {
             "warehouse": self.settings.warehouse,
             "catalog": self.settings.catalog.as_deref().map(redact),
             "read_only": self.settings.read_only,
+            "table_settings": self.settings.overrides,
+            "outbox_directory": self.settings.outbox_directory,
             "tables": self.tables().iter().map(|table| table_status(table)).collect::<Vec<_>>(),
             "cache": {
                 "used_bytes": cache.used(),
@@ -56,6 +58,17 @@ impl Warehouse {
         let open = self.all_tables().iter().filter(|table| table.is_open()).count();
         metrics.set("tables_open", &[], open as f64);
         metrics.set("tables", &[], self.tables().len() as f64);
+        for table in self.all_tables() {
+            for (outbox, lag) in table.outbox_lags() {
+                let labels = [("table", &*table.name()), ("outbox", &outbox)];
+                metrics.set("outbox_lag_commits", &labels, lag.commits_behind as f64);
+                metrics.set(
+                    "outbox_lag_seconds",
+                    &labels,
+                    lag.seconds_behind(self.env.clock.now_ms()) as f64,
+                );
+            }
+        }
         // A counter that first appears at 1 hides its first increase from a monitor.
         for counter in [
             "cache_hits_total",
@@ -63,6 +76,7 @@ impl Warehouse {
             "store_read_bytes_total",
             "store_written_bytes_total",
             "drops_refused_total",
+            "bad_rows_total",
             "errors_total",
         ] {
             metrics.add(counter, &[], 0);
@@ -79,6 +93,7 @@ fn table_status(open: &OpenTable) -> Value {
         "writable": seen.as_ref().map(|seen| seen.is_writable),
         "snapshots": seen.as_ref().map(|seen| seen.snapshots),
         "last_commit": seen.and_then(|seen| Some(seen.last_commit?.history_line())),
+        "outboxes": open.outbox_lags().iter().map(|(name, lag)| lag.to_json(name, open.env().clock.now_ms())).collect::<Value>(),
         "maintenance": *open.backlog.lock(),
         "error": open.problem().map(|error| error.to_string()),
     })

@@ -13,6 +13,7 @@ use tarnfs_table::{Compacted, CompactionPace, RetentionOverrides, Writable, Writ
 use tarnfs_write::compaction::{self, CompactionTask, Effort};
 
 use super::{OpenTable, Warehouse};
+use crate::outbox::{Outbox, OutboxSettings};
 use crate::warehouse::backlog::DueWork;
 use crate::warehouse::lease;
 
@@ -251,6 +252,10 @@ impl UpkeepVisit<'_> {
         show("maintenance_backlog_bytes", backlog.bytes_to_compact as f64);
         show("maintenance_backlog_snapshots", backlog.snapshots_to_expire as f64);
         *self.open.backlog.lock() = Some(backlog);
+        // The lag of an outbox that nobody lists must show too.
+        if !OutboxSettings::names(&table.description().properties).is_empty() {
+            Outbox::survey(self.open)?;
+        }
         Ok(work)
     }
 

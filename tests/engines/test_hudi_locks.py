@@ -39,8 +39,7 @@ def lock_settings(request, kind, tmp_path):
         with running("zookeeper", command, tmp_path / "zookeeper") as server:
             server.wait_until(lambda: listening(port))
             yield {
-                "zookeeper.url": "127.0.0.1",
-                "zookeeper.port": port,
+                "zookeeper.url": f"127.0.0.1:{port}",
                 "zookeeper.base_path": "/hudi",
                 "zookeeper.lock_key": "t",
             }

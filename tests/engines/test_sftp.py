@@ -1,12 +1,13 @@
 """Uploads through OpenSSH, with its SFTP server both as a program and built in."""
 
+import json
 import os
 import signal
 import subprocess
 
 import pytest
 from harness.drops import Table, batch, create
-from harness.product import wait_for
+from harness.product import binary, wait_for
 
 from engines.file_servers import SFTP_SERVER, openssh
 
@@ -42,6 +43,29 @@ def upload(client, options, source, target):
 def test_a_whole_upload_commits_once(options, table, tmp_path, client):
     assert upload(client, options, tmp_path / "a.csv", table.inbox).wait() == 0
     assert (table.ids(), table.sources(), table.kept()) == (list(ROWS), [["a.csv"]], [])
+
+
+def test_a_core_systems_extract_waits_for_its_marker_and_gets_a_receipt(options, table, tmp_path):
+    layout = {"commit-on": "marker", "encoding": "gbk", "delimiter": r"\x01", "header": "false"}
+    layout |= {"columns": "id,-", "null": r"\N"}
+    command = [binary(), "alter", table.path, "set", "--cache-dir", tmp_path / "own"]
+    subprocess.run(
+        [*command, *(f"tarnfs.inbox.core.{k}={v}" for k, v in layout.items())], check=True
+    )
+    (tmp_path / "whole").write_bytes("1\x01张三\n2\x01\\N\n".encode("gbk"))
+    (tmp_path / "cut").write_bytes("1\x01张三\n".encode("gbk"))
+    (tmp_path / "marker").write_text("rows=2\n")
+    for sent, state, ids in [("cut", "rejected", []), ("whole", "committed", [1, 2])]:
+        script = f"""cd {table.path}
+            put {sent} inbox/core/CUST.dat
+            -put marker inbox/core/CUST.dat.done
+            get receipts/core/CUST.dat.json receipt"""
+        client = ["sftp", *options, "-b", "-", "server"]
+        subprocess.run(client, input=script, text=True, check=True, cwd=tmp_path)
+        assert (json.loads((tmp_path / "receipt").read_text())["state"], table.ids()) == (
+            state,
+            ids,
+        )
 
 
 def test_an_upload_under_a_staged_name_commits_at_its_rename(options, table, tmp_path):

@@ -225,13 +225,13 @@ def test_the_iceberg_connector_shares_a_table(tarnfs, warehouse, engine, metasto
 
 @pytest.mark.parametrize("mode", ["copy-on-write", "merge-on-read"])
 def test_the_hudi_connector_reads_our_table(tarnfs, warehouse, engine, metastore, mode):
-    name = "hudi_tables." + mode.replace("-", "_")
+    name = mode.replace("-", "_") + ".t"
     target = [name, "--catalog", metastore, "--warehouse", warehouse]
     shape = ["--columns=id int, v string, p string", "--key=id", "--partition-by=p"]
     tarnfs("create", *target, "--format=hudi", f"--write-mode={mode}", *shape)
     tarnfs("put", *target, "-", stdin="id,v,p\n1,old,a\n2,old,a\n3,old,b\n")
     tarnfs("put", *target, "-", stdin="id,v,p\n1,new,a\n4,new,c\n")
-    tarnfs("put", *target, "--mode=delete", "-", stdin="id\n2\n")
+    tarnfs("put", *target, "--delete", "-", stdin="id\n2\n")
     if mode == "merge-on-read":
         # This connector reads base files only.
         tarnfs("compact", *target)

@@ -1,5 +1,6 @@
 //! What a process shares among all its tables: the store, the cache, memory, time and threads.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Write;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
@@ -23,11 +24,15 @@ const LIMIT_PER_REQUEST: usize = 16 << 20;
 /// Likewise for each thread that decodes.
 const LIMIT_PER_THREAD: usize = 64 << 20;
 
+#[derive(Clone)]
 pub struct Env {
-    pub store: Store,
-    pub cache: Cache,
-    pub memory: Memory,
+    pub store: Arc<Store>,
+    pub cache: Arc<Cache>,
+    pub memory: Arc<Memory>,
     pub clock: Clock,
+    /// What a mount's configuration file sets for the table that is opened with this environment.
+    /// These stand over the table's own properties, and are never stored.
+    pub table_settings: BTreeMap<String, String>,
     pub metrics: Arc<Metrics>,
     /// The local directories whose files a table's metadata may name.
     pub allowed_paths: Vec<PathBuf>,
@@ -42,10 +47,11 @@ impl Env {
         let metrics = Arc::<Metrics>::default();
         let cache = directory.join(format!(".cache-{}", uuid::Uuid::new_v4()));
         Arc::new(Self {
-            store: Store::new(metrics.clone()),
-            cache: Cache::open(&cache, 1 << 30, metrics.clone()).unwrap(),
-            memory: Memory::new(1 << 30),
+            store: Store::new(metrics.clone()).into(),
+            cache: Cache::open(&cache, 1 << 30, metrics.clone()).unwrap().into(),
+            memory: Memory::new(1 << 30).into(),
             clock: Clock::default(),
+            table_settings: BTreeMap::new(),
             metrics,
             allowed_paths: vec![directory.to_owned()],
             threads: 2,

@@ -20,7 +20,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use tarnfs_base::env::Env;
-use tarnfs_base::error::{Result, bail, err};
+use tarnfs_base::error::{Result, bail, err, if_found};
 use tarnfs_base::store::Location;
 use tarnfs_table::{
     Contents, Description, FormerContents, KEY, ORDERING, Selection, Snapshot, Table, TableFormat,
@@ -91,7 +91,8 @@ impl DeltaTable {
         definition: Arc<DeltaDefinition>,
         versions: Vec<Arc<DeltaVersion>>,
     ) -> Self {
-        let properties = definition.metadata.configuration.clone();
+        let mut properties = definition.metadata.configuration.clone();
+        properties.extend(env.table_settings.clone());
         let key = properties.get(KEY).into_iter().flat_map(|names| names.split(','));
         let description = Description {
             format: TableFormat::Delta,
@@ -128,8 +129,10 @@ impl DeltaTable {
             added => added,
         };
         let commits = added.iter().flatten().map(|version| Commit::read(env, root, version));
-        let redefines = commits.collect::<Result<Vec<_>>>()?.iter().any(|commit| commit.redefines);
-        Ok(Some(match added.filter(|_| !redefines) {
+        // Another writer may have cleaned the log since they were found.
+        let commits = if_found(commits.collect::<Result<Vec<_>>>())?;
+        let only_adds = commits.is_some_and(|all| all.iter().all(|commit| !commit.redefines));
+        Ok(Some(match added.filter(|_| only_adds) {
             Some(added) => {
                 let versions = [&self.versions[..], &added].concat();
                 Self::new(env.clone(), root.clone(), self.definition.clone(), versions)

@@ -83,7 +83,7 @@ impl IcebergTable {
         let refusal = refusal(&*pointer, &version, &other_format, written_at.is_some());
         let read_only = refusal.clone().or_else(|| pointer.refuses_drops(&version));
         Ok(Arc::new(Self {
-            description: describe(&version, &root, read_only),
+            description: describe(&env, &version, &root, read_only),
             columns: Arc::new(equality::SchemasAndSpecs::new(&version.metadata)),
             env,
             pointer,
@@ -198,7 +198,12 @@ impl Table for IcebergTable {
     }
 }
 
-fn describe(version: &MetadataVersion, root: &Location, read_only: Option<String>) -> Description {
+fn describe(
+    env: &Env,
+    version: &MetadataVersion,
+    root: &Location,
+    read_only: Option<String>,
+) -> Description {
     let metadata = &version.metadata;
     let schema = metadata.current_schema();
     let name = |id| schema.name_by_field_id(id).unwrap_or_default().to_owned();
@@ -225,7 +230,7 @@ fn describe(version: &MetadataVersion, root: &Location, read_only: Option<String
             .iter()
             .filter_map(spelling)
             .collect(),
-        properties: version.settings(),
+        properties: version.settings().into_iter().chain(env.table_settings.clone()).collect(),
         read_only,
     }
 }

@@ -2,14 +2,16 @@
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, BooleanArray, RecordBatch, UInt32Array, new_null_array};
+use arrow::array::{
+    Array, ArrayRef, AsArray, BooleanArray, RecordBatch, UInt32Array, new_null_array,
+};
 use arrow::buffer::BooleanBuffer;
 use arrow::compute::kernels::cmp::distinct;
-use arrow::datatypes::{DataType, Schema, SchemaRef};
+use arrow::datatypes::{DataType, Float32Type, Float64Type, Schema, SchemaRef};
 use chrono_tz::Tz;
 
-use tarnfs_base::error::{Context, Result, bail, err};
-use tarnfs_table::parquet_file;
+use tarnfs_base::error::{Context, Error, ErrorKind, Result, bail, err};
+use tarnfs_table::{RowCheck, parquet_file};
 
 use crate::block::{RawBlock, RawColumn, RawValues, shown};
 use crate::source::ExpectedColumns;
@@ -22,11 +24,36 @@ pub struct Binder {
     mode: DropMode,
     ordering: Option<usize>,
     key_scope: Vec<i32>,
+    checks: Vec<RowCheck>,
     schema: SchemaRef,
     /// What one row takes in the table's arrays, even if all its values are null.
     row_bytes: usize,
     /// The columns that the path gives, each with its one value.
     levels: Vec<(usize, ArrayRef)>,
+}
+
+pub enum BindFault {
+    /// Some row is at fault, and the others may be good.
+    Row(Error),
+    File(Error),
+}
+
+impl BindFault {
+    /// A value that passes a limit is the file's fault, once its block cannot be halved further.
+    fn of_row(error: Error) -> Self {
+        if error.kind() == ErrorKind::Invalid { Self::Row(error) } else { Self::File(error) }
+    }
+
+    pub fn into_error(self) -> Error {
+        let (Self::Row(error) | Self::File(error)) = self;
+        error
+    }
+}
+
+impl<E: Into<Error>> From<E> for BindFault {
+    fn from(error: E) -> Self {
+        Self::File(error.into())
+    }
 }
 
 /// Which of a block's rows delete their key, and which are not skipped.
@@ -53,8 +80,9 @@ impl Binder {
         let ordering = expected.names.fields.iter().position(|f| Some(f.id) == target.ordering);
         let row_bytes = schema.fields().iter().map(|f| value::slot_bytes(f.data_type())).sum();
         let (levels, key_scope) = (Vec::new(), target.key_scope.clone());
+        let checks = target.checks.clone();
         let mut binder =
-            Self { expected, rules, mode, ordering, key_scope, schema, row_bytes, levels };
+            Self { expected, rules, mode, ordering, key_scope, checks, schema, row_bytes, levels };
         for (name, text) in &input.levels {
             if !target.is_transform_level(name) {
                 binder.add_level(name, text.as_deref())?;
@@ -121,14 +149,18 @@ impl Binder {
     }
 
     /// The block as rows of the table, unless it has none.
-    pub fn bind(&self, block: &RawBlock) -> Result<Option<InputRows>> {
+    pub fn bind(&self, block: &RawBlock) -> Result<Option<InputRows>, BindFault> {
         if block.rows == 0 {
+            // A file with no rows empties the table, so it must at least be a file of this table.
+            if self.mode == DropMode::Replace {
+                self.columns(block)?;
+            }
             return Ok(None);
         }
         let mut columns = self.columns(block)?;
         for (index, value) in &self.levels {
-            columns[*index] =
-                Some((self.level(block, *index, value, &columns[*index])?, Presence::All));
+            let level = self.level(block, *index, value, &columns[*index]);
+            columns[*index] = Some((level.map_err(BindFault::of_row)?, Presence::All));
         }
         let columns = columns.into_iter().zip(self.schema.fields()).map(|(column, field)| {
             column
@@ -136,7 +168,7 @@ impl Binder {
         });
         let (arrays, present) = columns.unzip();
         let batch = RecordBatch::try_new(self.schema.clone(), arrays)?;
-        let RowActions { deletes, kept } = self.actions(block)?;
+        let RowActions { deletes, kept } = self.actions(block).map_err(BindFault::of_row)?;
         let change_ids = changes::change_ids(block);
         let mut rows =
             InputRows { batch, present, deletes, change_ids, lines: block.lines.clone() };
@@ -144,11 +176,12 @@ impl Binder {
             rows = filter(&rows, &kept)?;
         }
         rows.deletes = rows.deletes.filter(|deletes| deletes.count_set_bits() > 0);
-        self.check(&rows)?;
+        self.check(&rows, block.written.is_some() || block.array_bytes()? > 0)?;
+        self.check_values(&rows).map_err(BindFault::of_row)?;
         Ok((rows.batch.num_rows() > 0).then_some(rows))
     }
 
-    fn columns(&self, block: &RawBlock) -> Result<Vec<Option<(ArrayRef, Presence)>>> {
+    fn columns(&self, block: &RawBlock) -> Result<Vec<Option<(ArrayRef, Presence)>>, BindFault> {
         let allowance = SizeAllowance::for_rows(block.rows);
         SizeAllowance::for_rows(block.rows)
             .take(block.array_bytes()?)
@@ -164,12 +197,12 @@ impl Binder {
                 continue;
             };
             if columns[index].is_some() {
-                bail!(Invalid, "column {} is given twice; keep one", shown(name));
+                return Err(err!(Invalid, "column {} is given twice; keep one", shown(name)).into());
             }
             if self.mode != DropMode::Delete || self.identifies(index) {
                 let array = self
                     .convert(values, index, &allowance)
-                    .map_err(|r| r.in_file(&block.lines, name))?;
+                    .map_err(|refusal| BindFault::of_row(refusal.in_file(&block.lines, name)))?;
                 columns[index] = Some((array, values.presence()));
             }
         }
@@ -226,15 +259,15 @@ impl Binder {
         Ok(actions)
     }
 
-    fn check(&self, rows: &InputRows) -> Result<()> {
+    /// Where rows `share_columns`, as all but JSON's do, one that is missing is the file's fault.
+    fn check(&self, rows: &InputRows, share_columns: bool) -> Result<(), BindFault> {
         let is_delete = |row| rows.deletes.as_ref().is_some_and(|deletes| deletes.value(row));
         if let Some(row) = rows.deletes.iter().flat_map(BooleanBuffer::set_indices).next()
             && self.expected.key.is_empty()
         {
-            bail!(
-                Invalid,
-                "{}: the table has no key, so nothing can be deleted",
-                rows.lines.name(row)
+            let line = rows.lines.name(row);
+            return Err(
+                err!(Invalid, "{line}: the table has no key, so nothing can be deleted").into()
             );
         }
         for (index, field) in self.expected.names.fields.iter().enumerate() {
@@ -259,14 +292,56 @@ impl Binder {
                     _ => "a required value",
                 };
                 let (line, name) = (rows.lines.name(row), &field.name);
-                return Err(err!(
-                    Invalid,
-                    "{line}, column {name}: {role} is {state}; give every row one"
-                ));
+                let error =
+                    err!(Invalid, "{line}, column {name}: {role} is {state}; give every row one");
+                let is_of_file = share_columns && !present.has(row);
+                return Err(if is_of_file {
+                    BindFault::File(error)
+                } else {
+                    BindFault::Row(error)
+                });
             }
         }
         Ok(())
     }
+
+    /// Applies the table's own rules to the rows that have every column that a rule reads. A refusal
+    /// names the first row, which is the right one once its block has been halved to one.
+    fn check_values(&self, rows: &InputRows) -> Result<()> {
+        let line = rows.lines.name(0);
+        for (index, field) in self.expected.names.fields.iter().enumerate() {
+            // NaN equals no key, and sorts above every number, so that no later row could replace it.
+            if self.identifies(index) && has_nan(rows.batch.column(index)) {
+                match self.expected.key.contains(&index) {
+                    true => bail!(Invalid, "{line}: the key column {} is NaN", field.name),
+                    false => {
+                        bail!(Invalid, "{line}, column {}: the ordering value is NaN", field.name)
+                    }
+                }
+            }
+        }
+        for RowCheck { columns, check } in &self.checks {
+            let places = columns.iter().map(|name| rows.batch.schema_ref().index_of(name));
+            let places = places.collect::<Result<Vec<_>, _>>()?;
+            let batch = rows.batch.project(&places)?;
+            if check(&batch).is_err() {
+                let is_whole = |row| {
+                    !rows.deletes.as_ref().is_some_and(|deletes| deletes.value(row))
+                        && places.iter().all(|place| rows.present[*place].has(row))
+                };
+                let whole =
+                    BooleanArray::from_iter((0..batch.num_rows()).map(|row| Some(is_whole(row))));
+                check(&arrow::compute::filter_record_batch(&batch, &whole)?).context(&line)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+pub fn has_nan(column: &ArrayRef) -> bool {
+    let floats = column.as_primitive_opt::<Float32Type>().into_iter().flatten().flatten();
+    let doubles = column.as_primitive_opt::<Float64Type>().into_iter().flatten().flatten();
+    floats.map(f64::from).chain(doubles).any(f64::is_nan)
 }
 
 fn filter(rows: &InputRows, kept: &BooleanBuffer) -> Result<InputRows> {

@@ -13,14 +13,23 @@ use serde_json::value::RawValue;
 use tarnfs_base::error::{Result, err};
 
 use crate::Presence;
+use crate::bad_rows::BadRow;
 
 pub struct RawBlock {
     pub columns: Vec<RawColumn>,
     pub rows: usize,
     pub lines: Lines,
+    /// Each row's record as it was written, if the file is delimited or fixed.
+    pub written: Option<Cells>,
+    /// The records among the rows that could not be cut into the columns.
+    pub malformed: Vec<BadRow>,
 }
 
 impl RawBlock {
+    pub fn new(columns: Vec<RawColumn>, rows: usize, lines: Lines) -> Self {
+        Self { columns, rows, lines, written: None, malformed: Vec::new() }
+    }
+
     /// The size of the columns that are Arrow arrays.
     pub fn array_bytes(&self) -> Result<usize> {
         let sizes = self.columns.iter().map(|column| match &column.values {
@@ -32,28 +41,23 @@ impl RawBlock {
         Ok(sizes.sum::<Result<usize, _>>()?)
     }
 
-    /// A block of some of the rows.
-    pub fn slice(&self, rows: Range<usize>) -> Result<Self> {
+    /// A block of some of the rows, and none of the malformed records.
+    pub fn select(&self, rows: &[usize]) -> Result<Self> {
+        // A slice of a list would keep the elements of all the other rows.
+        let indexes = UInt32Array::from_iter_values(rows.iter().map(|row| *row as u32));
+        let copy = |array: &ArrayRef| arrow::compute::take(array, &indexes, None);
         let columns = self.columns.iter().map(|RawColumn { name, values }| {
             let values = match values {
-                RawValues::Text(Cells { text, spans }) => RawValues::Text(Cells {
-                    text: text.clone(),
-                    spans: spans[rows.clone()].to_vec(),
-                }),
-                RawValues::Typed(array) => RawValues::Typed(copy_rows(array, rows.clone())?),
-                RawValues::Uuids(array) => RawValues::Uuids(copy_rows(array, rows.clone())?),
+                RawValues::Text(cells) => RawValues::Text(cells.select(rows)),
+                RawValues::Typed(array) => RawValues::Typed(copy(array)?),
+                RawValues::Uuids(array) => RawValues::Uuids(copy(array)?),
             };
             Ok(RawColumn { name: name.clone(), values })
         });
-        let columns = columns.collect::<Result<_>>()?;
-        Ok(Self { columns, rows: rows.len(), lines: self.lines.select(rows) })
+        let lines = self.lines.select(rows.iter().copied());
+        let written = self.written.as_ref().map(|records| records.select(rows));
+        Ok(Self { written, ..Self::new(columns.collect::<Result<_>>()?, rows.len(), lines) })
     }
-}
-
-/// Some rows of an array. A slice of a list would keep the elements of all the other rows.
-fn copy_rows(array: &ArrayRef, rows: Range<usize>) -> Result<ArrayRef> {
-    let indexes = UInt32Array::from_iter_values(rows.map(|row| row as u32));
-    Ok(arrow::compute::take(array, &indexes, None)?)
 }
 
 pub struct RawColumn {
@@ -152,6 +156,20 @@ pub struct CellSpan {
     pub kind: CellKind,
 }
 
+impl CellSpan {
+    pub fn field(range: Range<usize>) -> Self {
+        Self { start: range.start as u32, end: range.end as u32, kind: CellKind::Field }
+    }
+
+    #[inline]
+    fn within(self, text: &str) -> Cell<'_> {
+        Cell {
+            kind: self.kind,
+            text: text.get(self.start as usize..self.end as usize).unwrap_or_default(),
+        }
+    }
+}
+
 /// One column's values as ranges of a text, which the columns of a CSV block share.
 pub struct Cells {
     pub text: Arc<String>,
@@ -165,10 +183,15 @@ impl Cells {
 
     pub fn iter(&self) -> impl DoubleEndedIterator<Item = Cell<'_>> {
         let text = self.text.as_str();
-        self.spans.iter().map(move |span| Cell {
-            kind: span.kind,
-            text: text.get(span.start as usize..span.end as usize).unwrap_or_default(),
-        })
+        self.spans.iter().map(move |span| span.within(text))
+    }
+
+    pub fn get(&self, row: usize) -> Cell<'_> {
+        self.spans[row].within(&self.text)
+    }
+
+    fn select(&self, rows: &[usize]) -> Self {
+        Self { text: self.text.clone(), spans: rows.iter().map(|row| self.spans[*row]).collect() }
     }
 
     /// The values of a string array.

@@ -3,8 +3,10 @@
 //! `source` cuts the file into parts that decode without each other, and each part into blocks
 //! of named columns. `bind` matches those to the table's columns and has `value` convert them.
 //! `pipeline` runs the parts on several threads and keeps their order, a few blocks at a time, so
-//! a file of any size takes little memory. `infer` reads the same blocks to choose types.
+//! a file of any size takes little memory. `bad_rows` keeps back the rows that fail, as far as an
+//! inbox's `settings` allow. `infer` reads the same blocks to choose types.
 
+mod bad_rows;
 mod bind;
 mod block;
 mod changes;
@@ -19,6 +21,7 @@ mod survey;
 #[cfg(test)]
 mod tests;
 mod value;
+mod zip_archive;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -32,11 +35,19 @@ use iceberg::spec::SchemaRef;
 use tarnfs_base::env::Env;
 use tarnfs_base::error::{Error, ErrorKind, Result, contain_panic};
 use tarnfs_base::pipeline::{self, ResultStream};
+use tarnfs_table::RowCheck;
 
+pub use crate::bad_rows::FileTally;
+pub use crate::bind::has_nan;
 pub use crate::block::Lines;
 pub use crate::guess::{confirmed, is_guessed};
 pub use crate::infer::{infer, widened};
+pub use crate::settings::{
+    CommitOn, INBOX_KEYS, INBOX_PREFIX, InboxSettings, OnDuplicate, RowLimit,
+};
+pub use crate::zip_archive::unpacked;
 
+use crate::bad_rows::{BadRowFilter, SharedTally};
 use crate::bind::Binder;
 use crate::block::RawBlock;
 use crate::names::Names;
@@ -53,7 +64,19 @@ pub enum DropMode {
     Delete,
     /// Replaces the partitions that the file has rows for.
     Overwrite,
+    /// The file is the whole table. Only the rows that differ are written.
+    Replace,
 }
+
+impl DropMode {
+    /// Whether it removes rows that the file does not name.
+    pub fn removes_others(self) -> bool {
+        matches!(self, Self::Overwrite | Self::Replace)
+    }
+}
+
+/// Ends the name of a file of the bad rows that were kept back from another.
+pub const BAD_ROWS_SUFFIX: &str = ".bad";
 
 #[derive(Clone, Debug)]
 pub struct Input {
@@ -63,10 +86,21 @@ pub struct Input {
     pub name: String,
     /// The `column=value` directories above it, unescaped.
     pub levels: Vec<(String, Option<String>)>,
+    /// The named inbox whose settings it is read under.
+    pub inbox: Option<String>,
+    pub tally: SharedTally,
+    /// Keeps the bytes on disk, if they are a copy that was made for this input.
+    pub temporary: Option<Arc<tempfile::TempPath>>,
+}
+
+impl Input {
+    pub fn new(path: PathBuf, name: String) -> Self {
+        Self { path, name, levels: Vec::new(), inbox: None, tally: Arc::default(), temporary: None }
+    }
 }
 
 /// The table that a file is read for.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct TargetTable {
     pub schema: SchemaRef,
     pub key: Vec<i32>,
@@ -78,6 +112,7 @@ pub struct TargetTable {
     pub transform_levels: Vec<String>,
     pub properties: BTreeMap<String, String>,
     pub zone: Tz,
+    pub checks: Vec<RowCheck>,
 }
 
 impl TargetTable {
@@ -85,13 +120,13 @@ impl TargetTable {
         self.transform_levels.iter().any(|level| names::fold(level) == names::fold(name))
     }
 
-    fn expected(&self, env: &Env) -> Result<Arc<ExpectedColumns>> {
+    fn expected(&self, env: &Env, input: &Input) -> Result<Arc<ExpectedColumns>> {
         let names = Names::new(self.schema.as_struct().fields());
         let key = (0..names.fields.len()).filter(|at| self.key.contains(&names.fields[*at].id));
         Ok(Arc::new(ExpectedColumns {
             key: key.collect(),
             names,
-            settings: InputSettings::parse(&self.properties)?,
+            settings: InputSettings::parse(&self.properties, input.inbox.as_deref())?,
             held_bytes: limits::held_bytes(env.memory.limit()),
         }))
     }
@@ -141,10 +176,23 @@ pub fn read(
     mode: DropMode,
 ) -> Result<ResultStream<InputRows>> {
     let rows = contain_panic(|| {
-        let expected = target.expected(env)?;
+        let expected = target.expected(env, input)?;
         let (source, rules) = open(input, &expected, target.zone)?;
-        let binder = Binder::new(input, target, mode, expected, rules)?;
-        decode(env, source, move |block| binder.bind(block))
+        let filter = BadRowFilter {
+            // Leaving a row out would delete the stored one.
+            limit: if mode.removes_others() {
+                RowLimit::Count(0)
+            } else {
+                expected.settings.max_bad_rows
+            },
+            dialect: expected.settings.dialect.clone(),
+            head: source.head.clone(),
+            tally: input.tally.clone(),
+        };
+        let (binder, enough) =
+            (Binder::new(input, target, mode, expected, rules)?, filter.enough());
+        let sift = move |block: &RawBlock| bad_rows::sift(&binder, block, enough).map(Some);
+        Ok(filter.apply(decode(env, source, sift)?))
     });
     let name = input.name.clone();
     let rows = rows.map_err(|error| refusal(error, &name))?;
@@ -153,7 +201,9 @@ pub fn read(
 
 /// Checks the table properties that say how drops are read.
 pub fn check_properties(properties: &BTreeMap<String, String>) -> Result<()> {
-    InputSettings::parse(properties).map(drop)
+    let names = InboxSettings::names(properties);
+    let mut inboxes = [None].into_iter().chain(names.iter().map(|name| Some(name.as_str())));
+    inboxes.try_for_each(|inbox| InputSettings::parse(properties, inbox).map(drop))
 }
 
 fn open(
@@ -163,7 +213,7 @@ fn open(
 ) -> Result<(InputSource, ParsingRules)> {
     let source = source::open(input, expected)?;
     let survey = Box::new(FileSurvey { input: input.clone(), expected: expected.clone() });
-    let rules = ParsingRules::new(expected.settings, zone, source.mark_hint, survey);
+    let rules = ParsingRules::new(expected.settings.clone(), zone, source.mark_hint, survey);
     Ok((source, rules))
 }
 
@@ -185,8 +235,10 @@ fn decode<T: Send + 'static>(
                 match work(&block) {
                     Ok(None) => {}
                     Err(error) if error.kind() == ErrorKind::Limit && block.rows > 1 => {
-                        let middle = block.rows / 2;
-                        halves.extend([block.slice(middle..block.rows)?, block.slice(0..middle)?]);
+                        let rows = Vec::from_iter(0..block.rows);
+                        let (first, second) = rows.split_at(block.rows / 2);
+                        let (first, second) = (block.select(first)?, block.select(second)?);
+                        halves.extend([second, RawBlock { malformed: block.malformed, ..first }]);
                     }
                     result => return result,
                 }

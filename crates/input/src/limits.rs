@@ -32,6 +32,16 @@ pub const RATIO: u64 = 1_000;
 /// Below this many decompressed bytes any ratio is harmless.
 pub const RATIO_FLOOR: u64 = 64 << 20;
 
+/// The files in one `.zip`.
+pub const ZIP_MEMBERS: usize = 10_000;
+
+/// The bad rows that are kept of one file, whatever `max-bad-rows` allows, and their text.
+pub const BAD_ROWS: usize = 100_000;
+pub const BAD_ROW_BYTES: usize = 64 << 20;
+
+/// The faults that a refusal lists.
+pub const LISTED_FAULTS: usize = 100;
+
 /// Records searched for the header, past a title or export details.
 pub const HEADER_RECORDS: usize = 50;
 

@@ -1,86 +1,166 @@
-//! The table properties that say how to read what a file leaves open.
+//! The table properties that say how an inbox takes its drops, and how to read what a file leaves open.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use arrow::datatypes::TimeUnit;
 use encoding_rs::Encoding;
 
-use tarnfs_base::error::{Result, err};
+use tarnfs_base::error::{Result, bail};
+use tarnfs_base::properties::{SettingGroup, group_names};
+use tarnfs_table::Dialect;
 
+use crate::DropMode;
 use crate::value::{DateOrder, DecimalMark};
 
-/// How delimited text separates, quotes and escapes its fields.
-#[derive(Clone, Copy, PartialEq)]
-pub enum TextDialect {
-    Rfc4180,
-    /// Tabs, with no quotes or escapes.
-    Tsv,
-    /// PostgreSQL's `COPY` and `\copy` in their text format.
-    PgText,
-    /// MySQL's `SELECT ... INTO OUTFILE` and `mysqldump --tab`.
-    MysqlTab,
-    /// `mysql --batch`.
-    MysqlBatch,
+pub const INBOX_PREFIX: &str = "tarnfs.inbox.";
+/// An inbox has these beside a dialect's.
+pub const INBOX_KEYS: [&str; 5] =
+    ["commit-on", "mode", "duplicates", "max-bad-rows", "max-deletes"];
+
+/// What tells that a file is whole.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum CommitOn {
+    #[default]
+    Close,
+    Rename,
+    Marker,
 }
 
-impl TextDialect {
-    /// Whether a database writes it, with backslash escapes and a word for null.
-    pub fn is_dump(self) -> bool {
-        !matches!(self, Self::Rfc4180 | Self::Tsv)
+/// What becomes of a file that retained history already has.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum OnDuplicate {
+    #[default]
+    Apply,
+    Skip,
+    Refuse,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum RowLimit {
+    Count(u64),
+    Percent(f64),
+}
+
+impl RowLimit {
+    fn parse(text: &str) -> Option<Self> {
+        let Some(share) = text.strip_suffix('%') else { return text.parse().ok().map(Self::Count) };
+        share.trim().parse().ok().filter(|it| (0.0..=100.0).contains(it)).map(Self::Percent)
+    }
+
+    /// How many of so many rows it allows.
+    pub fn among(self, rows: u64) -> u64 {
+        match self {
+            Self::Count(count) => count,
+            // The small addition keeps 0.3% of 1,000 from rounding down to 2.
+            Self::Percent(share) => (rows as f64 * share / 100.0 + 1e-6) as u64,
+        }
     }
 }
 
-#[derive(Clone, Copy)]
+impl std::fmt::Display for RowLimit {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        match self {
+            Self::Count(count) => write!(out, "{count}"),
+            Self::Percent(share) => write!(out, "{share}%"),
+        }
+    }
+}
+
+/// The settings of a table's whole inbox, or of a named one, which inherits those.
+#[derive(Clone, Debug)]
+pub struct InboxSettings {
+    pub commit_on: CommitOn,
+    pub mode: DropMode,
+    pub duplicates: OnDuplicate,
+    pub max_bad_rows: RowLimit,
+    pub max_deletes: Option<RowLimit>,
+    pub dialect: Arc<Dialect>,
+}
+
+impl InboxSettings {
+    pub fn names(properties: &BTreeMap<String, String>) -> BTreeSet<String> {
+        group_names(properties, INBOX_PREFIX)
+    }
+
+    pub fn read(properties: &BTreeMap<String, String>, name: Option<&str>) -> Result<Self> {
+        use {DropMode as M, OnDuplicate as D};
+        let own = name.map(|name| format!("{INBOX_PREFIX}{name}."));
+        let read = SettingGroup::new(
+            properties,
+            own.into_iter().chain([INBOX_PREFIX.to_owned()]).collect(),
+        );
+        let signals = [
+            ("close", CommitOn::Close),
+            ("rename", CommitOn::Rename),
+            ("marker", CommitOn::Marker),
+        ];
+        let modes = [
+            ("upsert", M::Upsert),
+            ("update", M::Update),
+            ("delete", M::Delete),
+            ("overwrite", M::Overwrite),
+            ("replace", M::Replace),
+        ];
+        let duplicates = [("apply", D::Apply), ("skip", D::Skip), ("refuse", D::Refuse)];
+        let limit = |key| read.get(key, "a count, or a percentage such as 0.5%", RowLimit::parse);
+        let settings = Self {
+            commit_on: read.choice("commit-on", &signals)?.unwrap_or_default(),
+            mode: read.choice("mode", &modes)?.unwrap_or(M::Upsert),
+            duplicates: read.choice("duplicates", &duplicates)?.unwrap_or_default(),
+            max_bad_rows: limit("max-bad-rows")?.unwrap_or(RowLimit::Count(0)),
+            max_deletes: limit("max-deletes")?,
+            dialect: Arc::new(Dialect::read(&read)?),
+        };
+        if settings.mode.removes_others()
+            && read.is_own("max-bad-rows")
+            && settings.max_bad_rows.among(u64::MAX) > 0
+        {
+            let (limit, mode) = (read.key("max-bad-rows"), read.key("mode"));
+            bail!(
+                Invalid,
+                "{limit} cannot go with {mode}, which would delete the stored row for each bad one"
+            );
+        }
+        Ok(settings)
+    }
+}
+
+/// All that decides how one file is read.
+#[derive(Clone)]
 pub struct InputSettings {
-    pub dialect: Option<TextDialect>,
+    pub dialect: Arc<Dialect>,
+    pub max_bad_rows: RowLimit,
     pub date_order: Option<DateOrder>,
     pub decimal_mark: Option<DecimalMark>,
     /// What a bare number in a timestamp column counts since 1970.
     pub epoch_unit: Option<TimeUnit>,
-    /// For text with no byte-order mark. `None` is UTF-8.
+    /// For text with no byte-order mark, unless the dialect has one. `None` is UTF-8.
     pub encoding: Option<&'static Encoding>,
     pub auto_add: bool,
 }
 
 impl InputSettings {
-    pub fn parse(properties: &BTreeMap<String, String>) -> Result<Self> {
+    pub fn parse(properties: &BTreeMap<String, String>, inbox: Option<&str>) -> Result<Self> {
         use TimeUnit::{Microsecond, Millisecond, Nanosecond, Second};
+        let InboxSettings { dialect, max_bad_rows, .. } = InboxSettings::read(properties, inbox)?;
+        let read = SettingGroup::new(properties, vec!["tarnfs.".to_owned()]);
         let orders = [("dmy", DateOrder::DayFirst), ("mdy", DateOrder::MonthFirst)];
         let marks = [("point", DecimalMark::Point), ("comma", DecimalMark::Comma)];
         let units = [("s", Second), ("ms", Millisecond), ("us", Microsecond), ("ns", Nanosecond)];
-        let dialects = [
-            ("rfc4180", TextDialect::Rfc4180),
-            ("tsv", TextDialect::Tsv),
-            ("pg-text", TextDialect::PgText),
-            ("mysql-tab", TextDialect::MysqlTab),
-            ("mysql-batch", TextDialect::MysqlBatch),
-        ];
-        let switch = [("true", true), ("false", false)];
-        let encoding = properties.get("tarnfs.encoding").map(|label| {
-            Encoding::for_label_no_replacement(label.as_bytes()).ok_or_else(|| {
-                err!(Invalid, "tarnfs.encoding is {label:?}; use a name such as windows-1252")
-            })
-        });
+        let encoding = read.get("encoding", "a name such as windows-1252", |label| {
+            Encoding::for_label_no_replacement(label.as_bytes())
+        })?;
         Ok(Self {
-            dialect: choice(properties, "tarnfs.inbox.dialect", &dialects)?,
-            date_order: choice(properties, "tarnfs.date-order", &orders)?,
-            decimal_mark: choice(properties, "tarnfs.decimal-mark", &marks)?,
-            epoch_unit: choice(properties, "tarnfs.epoch-unit", &units)?,
-            encoding: encoding.transpose()?.filter(|encoding| *encoding != encoding_rs::UTF_8),
-            auto_add: choice(properties, "tarnfs.schema.auto-add", &switch)?.unwrap_or(false),
+            encoding: dialect.encoding.or(encoding).filter(|it| *it != encoding_rs::UTF_8),
+            dialect,
+            max_bad_rows,
+            date_order: read.choice("date-order", &orders)?,
+            decimal_mark: read.choice("decimal-mark", &marks)?,
+            epoch_unit: read.choice("epoch-unit", &units)?,
+            auto_add: read
+                .choice("schema.auto-add", &[("true", true), ("false", false)])?
+                .unwrap_or(false),
         })
     }
-}
-
-fn choice<T: Copy>(
-    properties: &BTreeMap<String, String>,
-    name: &str,
-    choices: &[(&str, T)],
-) -> Result<Option<T>> {
-    let Some(value) = properties.get(name) else { return Ok(None) };
-    let chosen = choices.iter().find(|(word, _)| word.eq_ignore_ascii_case(value.trim()));
-    chosen.map(|(_, chosen)| Some(*chosen)).ok_or_else(|| {
-        let words: Vec<_> = choices.iter().map(|(word, _)| *word).collect();
-        err!(Invalid, "{name} is {value:?}; use one of {}", words.join(", "))
-    })
 }

@@ -14,10 +14,12 @@
 mod change;
 mod condition;
 mod definition;
+mod dialect;
 pub mod field_ids;
 mod groups;
 mod newest;
 mod note;
+mod outbox_position;
 pub mod parquet_file;
 mod partition;
 pub mod policy;
@@ -50,12 +52,14 @@ pub use condition::Condition;
 pub use definition::{
     ADOPTED, KEY, LOCK, ORDERING, Redefinition, TableDefinition, key_ids, stored_sort_order,
 };
+pub use dialect::{DIALECT_KEYS, Dialect, FileFormat, TextDialect, TimePattern, Trailer};
 pub use groups::{
     Compacted, CompactionPace, Destination, FileJob, GroupCompactor, GroupId, Grouping,
     RewriteInput, RoutedRows, WriteFiles,
 };
 pub use newest::{Newest, create_once};
 pub use note::CommitNote;
+pub use outbox_position::{ListedFile, OutboxPosition, SnapshotMark};
 pub use partition::{Level, NULL_LEVEL, escape_level, level_value, parse_level};
 pub use remembered::{REMEMBERED_DELETES, RememberedDeletes, RememberedFile};
 pub use rules::{RowCheck, WRITE_MODE, WriteMode, WriteRules, compression};

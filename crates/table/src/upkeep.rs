@@ -35,7 +35,7 @@ pub trait Upkeep {
     /// Commits a snapshot with the rows of an earlier one, and gives that earlier one.
     fn rollback(&self, snapshot: &str, dry_run: bool) -> Result<Snapshot>;
 
-    /// What has expired in the version last seen. It asks nothing of the store.
+    /// What has expired in the version last seen. It asks the store only for outboxes' positions.
     fn expiry_backlog(&self) -> Result<ExpiryBacklog>;
 
     /// Removes expired snapshots, and deletes the files that only they need.
@@ -147,6 +147,8 @@ impl dyn WriteBase + '_ {
         let old = older_than(overrides.older_than.unwrap_or(policy.max_age)).saturating_sub(1);
         let old = old.min(but_last(overrides.retain_last.unwrap_or(policy.min_snapshots)));
         let old = old.max(but_last(policy.max_snapshots));
+        let needed_ms = if old > 0 { self.needed_since_ms()? } else { i64::MAX };
+        let old = old.min(snapshots.partition_point(|snapshot| snapshot.time_ms < needed_ms));
         let superseded = older_than(self.description().grace()?).saturating_sub(1);
         Ok((old.min(superseded), old.saturating_sub(superseded)))
     }

@@ -53,7 +53,7 @@ use tarnfs_base::memory::memo_key;
 use tarnfs_table::parquet_file::StoredFile;
 use tarnfs_table::{Slice, SliceFile};
 
-pub use changes::Changes;
+pub use changes::{Changes, OP, TablePart, with_operation};
 pub use hive_form::hive_column_name;
 pub use name::origin;
 pub use reader::ViewReader;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use tarnfs_base::error::{Error, ErrorKind, Result, bail, contain_bug, contain_panic, err};
 use tarnfs_base::memory::Purpose;
-use tarnfs_input::{DropMode, Input};
+use tarnfs_input::{DropMode, FileTally, Input};
 use tarnfs_table::parquet_file::Batches;
 use tarnfs_table::{Change, DropSource, Snapshot, Writable, WriteBase};
 
@@ -18,18 +18,19 @@ use crate::{DropOutcome, DropRequest, sort_budget};
 const MEMORY_PER_BYTE: u64 = 16;
 
 /// The effect is that of the drops applied in order. They share one snapshot, but for an
-/// overwrite, which has its own, and for those beside a drop that fails half way through the plan.
+/// overwrite or a replace, which has its own, and for those beside a drop that fails half way through the plan.
 pub fn commit(table: &dyn Writable, requests: &[DropRequest]) -> Vec<Result<DropOutcome>> {
     // A drop that comes twice must find its first commit in history.
-    let repeats =
-        |at: usize| requests[..at].iter().any(|earlier| holds(&earlier.sources, &requests[at]));
+    let seen = table.last_seen();
+    let repeats = |at: usize| {
+        let mut earlier = requests[..at].iter().map(|earlier| &earlier.sources);
+        earlier.any(|it| holds(it, &requests[at]) || requests[at].may_duplicate(&*seen, it))
+    };
     let mut drops = (0..requests.len())
         .map(|at| PendingDrop::new(&requests[at], repeats(at)))
         .collect::<Vec<_>>();
     let shares = |a: &PendingDrop, b: &PendingDrop| {
-        a.request.mode != DropMode::Overwrite
-            && b.request.mode != DropMode::Overwrite
-            && !b.is_repeat
+        !a.request.mode.removes_others() && !b.request.mode.removes_others() && !b.is_repeat
     };
     drops.chunk_by_mut(shares).for_each(|drops| commit_together(table, drops));
     let unsettled = || Err(err!(Internal, "the drop was not committed"));
@@ -40,8 +41,23 @@ pub fn commit(table: &dyn Writable, requests: &[DropRequest]) -> Vec<Result<Drop
 pub fn validate(base: &dyn WriteBase, request: &DropRequest) -> Result<()> {
     let _memory = base.env().memory.reserve(Purpose::Decode, memory_for(&request.inputs));
     let schema = Arc::new(DropSchema::current(base)?.widened(base, request)?);
-    let reader = DropReader::new(base.env(), &schema, request.mode, &request.inputs, 0);
+    let reader = DropReader::new(base.env(), &schema, request, 0);
     reader.batches().try_for_each(|batch| batch.map(drop))
+}
+
+/// The inputs of a committed drop that had rows kept back, with those rows. A drop that was found in
+/// history was not read, so it is read now.
+pub fn bad_rows<'a>(
+    base: &dyn WriteBase,
+    request: &'a DropRequest,
+) -> Result<Vec<(&'a Input, FileTally)>> {
+    let is_unread = request.inputs.iter().any(|input| input.tally.lock().is_none());
+    if is_unread && request.settings(base)?.max_bad_rows.among(u64::MAX) > 0 {
+        validate(base, request)?;
+    }
+    let tallies =
+        request.inputs.iter().filter_map(|input| Some((input, input.tally.lock().clone()?)));
+    Ok(tallies.filter(|(_, tally)| tally.bad_rows > 0).collect())
 }
 
 /// Commits whole rows that have the table's schema, as an upsert. With `as_they_are` they take the
@@ -51,7 +67,8 @@ pub fn commit_rows(table: &dyn Writable, rows: Batches, as_they_are: bool) -> Re
     let (env, current) = (base.env(), DropSchema::current(&*base)?);
     let keys = if as_they_are { Keys::none(&current.keys.schema) } else { current.keys.clone() };
     let schema = Arc::new(DropSchema { keys, ..current.clone() });
-    let reader = DropReader::new(env, &schema, DropMode::Upsert, &[], 0);
+    let reader =
+        DropReader::new(env, &schema, &DropRequest::new(DropMode::Upsert, vec![], vec![]), 0);
     let mut rows = ReadDrop::read(reader.clone(), reader.copied(rows), sort_budget(env), false)?;
     let mut outcome = DropOutcome::default();
     if rows.is_empty {
@@ -111,8 +128,11 @@ fn commit_together(table: &dyn Writable, drops: &mut [PendingDrop]) {
             commit_together(table, std::slice::from_mut(pending));
         } else if !may_be_one {
             let counts = counts.get(number).copied().unwrap_or_default();
-            pending.result =
-                Some(snapshot.clone().map(|snapshot| DropOutcome { snapshot, counts }));
+            pending.result = Some(snapshot.clone().map(|snapshot| DropOutcome {
+                snapshot,
+                counts,
+                is_duplicate: false,
+            }));
         }
     }
 }
@@ -162,7 +182,11 @@ impl<'a> PendingDrop<'a> {
         let Some(Snapshot { id, counts, sources, .. }) = found else { return Ok(None) };
         base.sync()?;
         let counts = counts.filter(|_| sources.len() == self.request.sources.len());
-        Ok(Some(DropOutcome { snapshot: Some(id), counts: counts.unwrap_or_default() }))
+        Ok(Some(DropOutcome {
+            snapshot: Some(id),
+            counts: counts.unwrap_or_default(),
+            is_duplicate: false,
+        }))
     }
 }
 
@@ -178,6 +202,9 @@ impl<'r> SharedCommit<'_, 'r> {
             pending.request.retry || pending.is_repeat || pending.read.is_some()
         }) {
             pending.result = pending.find_in(&**base).transpose();
+        }
+        for (_, pending) in self.open() {
+            pending.result = pending.request.as_duplicate(&**base).transpose();
         }
         let schema = self.read(&**base)?;
         hold_back_after_passing_failure(self.drops);
@@ -225,13 +252,7 @@ impl<'r> SharedCommit<'_, 'r> {
             let unread = self.open().filter(|(_, pending)| is_unread(pending)).collect();
             env.parallel(unread, |(number, pending): (usize, &mut PendingDrop)| {
                 pending.read = None;
-                let reader = DropReader::new(
-                    env,
-                    &schema,
-                    pending.request.mode,
-                    &pending.request.inputs,
-                    number,
-                );
+                let reader = DropReader::new(env, &schema, pending.request, number);
                 // A streamed drop's errors come late, so one that shares its commit is read now.
                 match contain_panic(|| {
                     ReadDrop::read(
@@ -241,7 +262,9 @@ impl<'r> SharedCommit<'_, 'r> {
                         open == 1,
                     )
                 }) {
-                    Ok(read) if read.is_empty => pending.result = Some(Ok(DropOutcome::default())),
+                    Ok(read) if read.is_empty && pending.request.mode != DropMode::Replace => {
+                        pending.result = Some(Ok(DropOutcome::default()))
+                    }
                     Ok(read) => pending.read = Some(read),
                     Err(error) => pending.result = Some(Err(error)),
                 }

@@ -12,17 +12,17 @@ use arrow::array::{
     Array, ArrayRef, AsArray, BinaryArray, BooleanArray, RecordBatch, UInt32Array, UInt64Array,
 };
 use arrow::buffer::BooleanBuffer;
-use arrow::datatypes::{Float32Type, Float64Type, Schema as ArrowSchema};
+use arrow::datatypes::Schema as ArrowSchema;
 use iceberg::spec::SchemaRef;
 
 use tarnfs_base::env::Env;
-use tarnfs_base::error::{Context, Result, bail, err};
-use tarnfs_input::{DropMode, Input, InputRows, Presence, SAME_KEY, TargetTable};
+use tarnfs_base::error::{Result, bail, err};
+use tarnfs_input::{DropMode, Input, InputRows, Presence, SAME_KEY, TargetTable, has_nan};
 use tarnfs_table::parquet_file::Batches;
-use tarnfs_table::{REMEMBERED_DELETES, RowCheck, WriteBase};
+use tarnfs_table::{REMEMBERED_DELETES, WriteBase};
 
 use crate::DropRequest;
-use crate::checks::check_dropped;
+
 use crate::keys::Keys;
 use crate::sort::{self, OrderCheck, RowSorter, Sorted};
 
@@ -100,7 +100,6 @@ impl<'a> RowMarks<'a> {
 pub struct DropSchema {
     pub keys: Keys,
     pub target: TargetTable,
-    pub checks: Vec<RowCheck>,
 }
 
 impl DropSchema {
@@ -122,8 +121,9 @@ impl DropSchema {
             transform_levels,
             properties,
             zone: base.description().time_zone()?,
+            checks: base.checks(schema)?,
         };
-        Ok(Self { keys, target, checks: base.checks(schema)? })
+        Ok(Self { keys, target })
     }
 
     /// With the columns that `tarnfs.schema.auto-add` takes from a drop.
@@ -152,8 +152,7 @@ impl PartialEq for DropSchema {
 pub struct DropReader {
     env: Arc<Env>,
     pub schema: Arc<DropSchema>,
-    pub mode: DropMode,
-    inputs: Vec<Input>,
+    pub request: DropRequest,
     number: u32,
 }
 
@@ -179,15 +178,13 @@ impl DropReader {
     pub fn new(
         env: &Arc<Env>,
         schema: &Arc<DropSchema>,
-        mode: DropMode,
-        inputs: &[Input],
+        request: &DropRequest,
         number: usize,
     ) -> Self {
         Self {
             env: env.clone(),
             schema: schema.clone(),
-            mode,
-            inputs: inputs.to_vec(),
+            request: request.clone(),
             number: number as u32,
         }
     }
@@ -198,7 +195,7 @@ impl DropReader {
 
     /// The rows of every file, each with its file's name.
     fn rows(&self) -> impl Iterator<Item = Result<(String, InputRows)>> + Send + use<> {
-        let Self { env, schema, mode, inputs, .. } = self.clone();
+        let Self { env, schema, request: DropRequest { mode, inputs, .. }, .. } = self.clone();
         inputs.into_iter().flat_map(move |input| {
             let rows = tarnfs_input::read(&env, &input, &schema.target, mode);
             let rows = rows.unwrap_or_else(|error| Box::new(std::iter::once(Err(error))));
@@ -209,21 +206,14 @@ impl DropReader {
     /// Marked rows, in the files' order.
     pub fn batches(&self) -> Batches {
         let (reader, mut ordinal) = (self.clone(), 0);
-        Box::new(self.rows().map(move |rows| {
-            let (name, rows) = rows?;
-            if let Some((row, column)) = unusable_key(&reader.schema.keys, &rows.batch) {
-                bail!(Invalid, "{name}: {}: the key column {column} is NaN", rows.lines.name(row));
-            }
-            // NaN sorts above every number, so no later row could replace one that had it.
-            if let Some(place) = reader.schema.keys.ordering
-                && let Some(row) = first_nan(rows.batch.column(place))
-            {
-                let (line, column) = (rows.lines.name(row), &reader.schema.keys.field(place).name);
-                bail!(Invalid, "{name}: {line}, column {column}: the ordering value is NaN");
-            }
-            check_dropped(&reader.schema.checks, &rows).context(&name)?;
+        let marked = self.rows().map(move |rows| {
+            let (_, rows) = rows?;
             reader.mark(&rows.batch, &rows.present, rows.deletes, rows.change_ids, &mut ordinal)
-        }))
+        });
+        let DropRequest { inputs, stated_rows, .. } = self.request.clone();
+        let miscount =
+            std::iter::once_with(move || check_count(&inputs, stated_rows?).err().map(Err));
+        Box::new(marked.chain(miscount.flatten()))
     }
 
     /// Marks whole rows that come from another table.
@@ -231,7 +221,7 @@ impl DropReader {
         let (reader, mut ordinal) = (self.clone(), 0);
         Box::new(batches.map(move |batch| {
             let batch = batch?;
-            if let Some((_, column)) = unusable_key(&reader.schema.keys, &batch) {
+            if let Some(column) = unusable_key(&reader.schema.keys, &batch) {
                 bail!(Invalid, "the key column {column} is null or NaN in a row");
             }
             let nullable = batch
@@ -348,23 +338,18 @@ fn absent_bits(present: &[Presence], rows: usize) -> BinaryArray {
     BinaryArray::from_iter_values((0..rows).map(|row| &bits[row * width..][..width]))
 }
 
-/// The first row whose key equals no key, not even itself, and the column that makes it so.
-fn unusable_key<'a>(keys: &'a Keys, batch: &RecordBatch) -> Option<(usize, &'a str)> {
-    keys.split().0.iter().find_map(|&place| {
-        let column = batch.column(place);
-        let null = column.nulls().filter(|nulls| nulls.null_count() > 0);
-        let null = null.and_then(|nulls| nulls.iter().position(|valid| !valid));
-        let row = null.or_else(|| first_nan(column))?;
-        Some((row, keys.field(place).name.as_str()))
-    })
+/// A column that makes some row's key equal no key, not even itself.
+fn unusable_key<'a>(keys: &'a Keys, batch: &RecordBatch) -> Option<&'a str> {
+    let is_unusable = |column: &ArrayRef| column.null_count() > 0 || has_nan(column);
+    let place = keys.split().0.iter().find(|place| is_unusable(batch.column(**place)))?;
+    Some(&keys.field(*place).name)
 }
 
-fn first_nan(column: &ArrayRef) -> Option<usize> {
-    match column.as_primitive_opt::<Float32Type>() {
-        Some(floats) => floats.iter().position(|value| value.is_some_and(f32::is_nan)),
-        None => {
-            let doubles = column.as_primitive_opt::<Float64Type>()?;
-            doubles.iter().position(|value| value.is_some_and(f64::is_nan))
-        }
+/// Compares a marker's count with the rows of files that have been read.
+fn check_count(inputs: &[Input], stated: u64) -> Result<()> {
+    let rows: u64 = inputs.iter().filter_map(|input| Some(input.tally.lock().as_ref()?.rows)).sum();
+    if rows != stated {
+        bail!(Invalid, "the marker counts {stated} rows, and the file has {rows}; send it again");
     }
+    Ok(())
 }

@@ -12,13 +12,14 @@
 //! same traits.
 
 mod change_feed;
-mod checks;
+
 mod commit;
 pub mod compaction;
 mod data;
 mod drops;
 mod duplicates;
 mod fold;
+mod guards;
 mod index;
 mod key_changes;
 mod keys;
@@ -26,6 +27,7 @@ mod overwrite;
 pub mod partitions;
 mod plan;
 mod remembered;
+mod replace;
 mod rewrite;
 mod route;
 mod sort;
@@ -38,7 +40,7 @@ use tarnfs_base::env::Env;
 use tarnfs_input::{DropMode, Input};
 use tarnfs_table::{Counts, DropSource};
 
-pub use commit::{commit, commit_rows, validate};
+pub use commit::{bad_rows, commit, commit_rows, validate};
 pub use duplicates::{Duplicates, duplicate_keys};
 pub use rewrite::write_files;
 
@@ -51,6 +53,14 @@ pub struct DropRequest {
     pub inputs: Vec<Input>,
     /// An earlier try may have been committed, so look for the id in history first.
     pub retry: bool,
+    /// How many rows its sender says that its files have.
+    pub stated_rows: Option<u64>,
+}
+
+impl DropRequest {
+    pub fn new(mode: DropMode, sources: Vec<DropSource>, inputs: Vec<Input>) -> Self {
+        Self { sources, mode, inputs, retry: false, stated_rows: None }
+    }
 }
 
 #[derive(Clone, Debug, Default)]
@@ -58,6 +68,8 @@ pub struct DropOutcome {
     /// `None` when the drop had no rows.
     pub snapshot: Option<String>,
     pub counts: Counts,
+    /// It was skipped, and `snapshot` is the one that has the same bytes.
+    pub is_duplicate: bool,
 }
 
 /// What one sort may hold. A commit has two at most, beside a window and a row group.

@@ -31,10 +31,11 @@ use crate::key_changes::KeyChanges;
 use crate::keys::{self, Keys};
 use crate::overwrite::ReplacedPartitions;
 use crate::remembered::DeleteMemory;
+use crate::replace::Replacement;
 use crate::rewrite::rewrite;
 use crate::route::{Router, Routes};
 use crate::window::Windows;
-use crate::{sort_budget, stored_rows};
+use crate::{guards, sort_budget, stored_rows};
 
 /// A guess at how much larger a stored row is in memory.
 const EXPANSION: u64 = 8;
@@ -47,6 +48,7 @@ type FileRows = (Arc<dyn TableFile>, RoaringTreemap);
 pub struct CommitPlan {
     base: Arc<dyn WriteBase>,
     schema: Arc<DropSchema>,
+    removes_others: bool,
     is_overwrite: bool,
     /// The files of the drops' rows.
     written: Vec<Arc<WrittenFile>>,
@@ -67,7 +69,7 @@ pub struct CommitPlan {
 }
 
 impl CommitPlan {
-    /// Writes the data files. An overwrite must be the only drop.
+    /// Writes the data files. An overwrite or a replace must be the only drop.
     pub fn build(
         base: &Arc<dyn WriteBase>,
         schema: &Arc<DropSchema>,
@@ -75,8 +77,9 @@ impl CommitPlan {
     ) -> Result<Self> {
         let (env, rules, files) = (base.env(), base.rules()?, base.live_files()?);
         let searched = if schema.keys.key.is_empty() { &[][..] } else { &files };
-        let overwrite = drops.iter().find(|drop| drop.reader.mode == DropMode::Overwrite);
-        let overwrite = overwrite.map(|drop| drop.reader.number());
+        let remover = drops.iter().find(|drop| drop.reader.request.mode.removes_others());
+        let remover = remover.map(|drop| (drop.reader.clone(), drop.is_empty));
+        let mode = remover.as_ref().map(|(reader, _)| reader.request.mode);
         let keys = match searched {
             [] => schema.keys.clone(),
             _ => Keys::new(&**base, &stored_rows::with_lineage(&rules, &schema.keys.schema)?)?,
@@ -85,7 +88,7 @@ impl CommitPlan {
         let mut writer = DataWriter::by_key(&layout, sort_budget(env));
         let mut router =
             base.grouping()?.map(|grouping| Router::new(env, grouping, &keys, searched));
-        let may_replace = !searched.is_empty() || overwrite.is_some();
+        let may_replace = !searched.is_empty() || mode.is_some();
         let feed_layout = (rules.has_change_feed && may_replace)
             .then(|| change_feed::layout(base, &keys.schema))
             .transpose()?;
@@ -94,7 +97,11 @@ impl CommitPlan {
         let readers = drops.iter().map(|drop| drop.reader.clone());
         let mut fold = Fold::new(&**base, &keys, searched, readers)?;
         let mut unwritten = SegmentWriter::new(env);
-        let replaced = overwrite.map(|_| ReplacedPartitions::new(&**base, &keys));
+        let replacement = (mode == Some(DropMode::Replace))
+            .then(|| Replacement::new(env, &schema.keys.schema, searched));
+        let mut replacement = replacement.transpose()?;
+        let replaced =
+            (mode == Some(DropMode::Overwrite)).then(|| ReplacedPartitions::new(&**base, &keys));
         let mut replaced = replaced.transpose()?;
         let key_changes = KeyChanges::find(&**base, &keys, searched, drops)?;
         let mut windows = windows(&**base, searched, drops)?;
@@ -102,8 +109,9 @@ impl CommitPlan {
             if let Some(key_changes) = &key_changes {
                 window.rows = key_changes.fill(&window.rows)?;
             }
-            let folded = fold.apply(&window, &mut memory)?;
-            schema.checks.iter().try_for_each(|rule| (rule.check)(&folded.rows))?;
+            let mut folded = fold.apply(&window, &mut memory)?;
+            replacement.iter_mut().try_for_each(|it| it.leave_unchanged(&mut folded))?;
+            schema.target.checks.iter().try_for_each(|rule| (rule.check)(&folded.rows))?;
             match &mut router {
                 Some(router) => router.push(&folded)?,
                 None => writer.write(&folded.rows)?,
@@ -118,8 +126,12 @@ impl CommitPlan {
         let (written, data_files) = writer.finish()?;
         let (remembered_deletes, remembered_file) = memory.finish()?;
         let Fold { mut counts, mut dead, .. } = fold;
-        if let Some((number, replaced)) = overwrite.zip(replaced) {
-            counts[number].deleted += replaced.remove(&files, &mut dead)?;
+        if let Some((reader, is_empty)) = remover {
+            let (counts, request) = (&mut counts[reader.number()], reader.request);
+            counts.deleted += replaced.map_or(Ok(0), |it| it.remove(&files, &mut dead))?;
+            replacement.map_or(Ok(()), |it| it.finish(env, &files, &mut dead, counts))?;
+            let limit = (request.mode, request.settings(&**base)?.max_deletes);
+            guards::check_deletes(&**base, &files, limit, is_empty, *counts)?;
         }
         let feed = feed.map(|feed| feed.finish(&keys.schema, &files, &dead)).transpose()?;
         let (change_files, feed_files) = feed.flatten().unzip();
@@ -127,7 +139,10 @@ impl CommitPlan {
         let mut plan = Self {
             base: base.clone(),
             schema: schema.clone(),
-            is_overwrite: overwrite.is_some(),
+            removes_others: mode.is_some(),
+            // A replace of a table with a key changes rows as an upsert and a delete would.
+            is_overwrite: mode == Some(DropMode::Overwrite)
+                || mode.is_some() && keys.key.is_empty(),
             written,
             routes: router.map(Router::finish).transpose()?,
             change_files: change_files.unwrap_or_default(),
@@ -214,7 +229,7 @@ impl CommitPlan {
 
     /// Whether building it again on a later version would give the same.
     pub fn holds_for(&self, later: &dyn WriteBase, schema: &DropSchema) -> Result<bool> {
-        if self.is_overwrite
+        if self.removes_others
             || self.routes.is_some()
             || *self.schema != *schema
             || self.base.rules()? != later.rules()?

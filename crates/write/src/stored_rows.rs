@@ -39,7 +39,7 @@ pub fn live_positions(env: &Arc<Env>, file: &dyn TableFile) -> Result<RoaringTre
     Ok(live - &*file.slice().dead_rows(env)?)
 }
 
-fn open(env: &Arc<Env>, file: &dyn TableFile) -> Result<StoredFile> {
+pub fn open(env: &Arc<Env>, file: &dyn TableFile) -> Result<StoredFile> {
     let (stored, location, rows) = (file.slice().open(env)?, file.location(), file.rows());
     if stored.rows() != rows {
         bail!(

@@ -1,8 +1,10 @@
 //! The configuration file. Each setting becomes the flag of the same name, placed before those
 //! that were typed, so both are parsed and checked by the same code and the typed ones win.
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::Path;
+use std::sync::Arc;
 
 use clap::{Args as _, Command, FromArgMatches};
 use toml::{Table, Value};
@@ -10,6 +12,8 @@ use toml::{Table, Value};
 use tarnfs_base::error::{Context, Result, bail, err};
 
 use super::MountArgs;
+use crate::define::check_overrides;
+use crate::warehouse::TableOverrides;
 
 /// Adds the settings of the file that `--config` names, if any.
 pub fn complete(args: MountArgs) -> Result<MountArgs> {
@@ -29,6 +33,7 @@ fn merge(path: &Path, typed: impl Iterator<Item = OsString>) -> Result<MountArgs
         let before = text.get(..error.span().map_or(0, |span| span.start)).unwrap_or_default();
         err!(Invalid, "line {}: {}", before.matches('\n').count() + 1, error.message())
     })?;
+    let overrides = settings.remove("table").map(table_overrides).transpose()?;
     let mut positional = |name| settings.remove(name).map(|value| scalar(name, &value)).transpose();
     let (warehouse, mountpoint) = (positional("warehouse")?, positional("mountpoint")?);
 
@@ -60,9 +65,46 @@ fn merge(path: &Path, typed: impl Iterator<Item = OsString>) -> Result<MountArgs
                 message.lines().next().unwrap_or_default().trim_start_matches("error: ")
             )
         })?;
+    args.overrides = Arc::new(overrides.unwrap_or_default());
     args.warehouse = args.warehouse.or(warehouse);
     args.mountpoint = args.mountpoint.or(mountpoint.map(Into::into));
     Ok(args)
+}
+
+/// Reads the sections `[table."PATTERN"]`.
+fn table_overrides(sections: Value) -> Result<TableOverrides> {
+    let mut overrides = TableOverrides::default();
+    let malformed = || err!(Invalid, r#"a table's settings go under [table."PATTERN"]"#);
+    for (pattern, settings) in sections.as_table().ok_or_else(malformed)? {
+        let mut properties = BTreeMap::new();
+        for (key, value) in settings.as_table().ok_or_else(malformed)? {
+            flatten(key, value, &mut properties)?;
+        }
+        check_overrides(&properties).context(format_args!("[table.{pattern:?}]"))?;
+        overrides.0.insert(pattern.clone(), properties);
+    }
+    Ok(overrides)
+}
+
+/// TOML reads a dotted key that has no quotes as tables within tables.
+fn flatten(key: &str, value: &Value, properties: &mut BTreeMap<String, String>) -> Result<()> {
+    let text = match value {
+        Value::Table(inner) => {
+            return inner.iter().try_for_each(|(name, value)| {
+                flatten(&format!("{key}.{name}"), value, properties)
+            });
+        }
+        Value::Boolean(flag) => flag.to_string(),
+        Value::Array(items) => {
+            items.iter().map(|item| scalar(key, item)).collect::<Result<Vec<_>>>()?.join(",")
+        }
+        other => scalar(key, other)?,
+    };
+    // A property's value is read without the space around it.
+    let is_sign = key.ends_with(".delimiter") && text.trim().is_empty();
+    let spelled = text.bytes().map(|byte| format!("\\x{byte:02x}")).collect();
+    properties.insert(key.to_owned(), if is_sign { spelled } else { text });
+    Ok(())
 }
 
 fn scalar(name: &str, value: &Value) -> Result<String> {

@@ -10,6 +10,7 @@ use bytesize::ByteSize;
 use nix::unistd::{Group, getegid, geteuid};
 use sd_notify::NotifyState;
 
+use tarnfs_base::env::Env;
 use tarnfs_base::error::{Context, Result, bail, err};
 use tarnfs_base::store::Location;
 use tarnfs_catalog::{Catalog, PathCatalog};
@@ -21,7 +22,7 @@ use crate::fuse::{self, Access};
 use crate::hive;
 use crate::vfs::inbox::{DropLimits, Inboxes, StateDirectory};
 use crate::vfs::tree::Tree;
-use crate::warehouse::{Warehouse, WarehouseSettings};
+use crate::warehouse::{TableOverrides, Warehouse, WarehouseSettings};
 
 #[derive(clap::Args)]
 pub struct MountArgs {
@@ -80,6 +81,8 @@ pub struct MountArgs {
     hive_sync_form: ViewForm,
     #[command(flatten)]
     log: LogArgs,
+    #[arg(skip)]
+    overrides: Arc<TableOverrides>,
 }
 
 pub fn run(args: MountArgs) -> Result<()> {
@@ -109,22 +112,24 @@ fn serve(args: &MountArgs, given: &str, path: &Path) -> Result<()> {
     check_apart(args, path, location.local().filter(|_| is_location), &state_dir)?;
     claim(path)?;
 
-    // A catalog may tell `s3a://` from `s3://`.
-    let warehouse = args.open(&location, if location.local().is_some() { &name } else { given })?;
+    if args.catalog.is_none() && location.local().is_some_and(|directory| !directory.is_dir()) {
+        bail!(NotFound, "the warehouse {location} is not a directory");
+    }
+    let env = args.env.env(&location)?;
     let limits = DropLimits { quota: args.state_size.as_u64(), file: args.max_drop_size.as_u64() };
     let identity = args.catalog.iter().chain([&name]).cloned().collect::<Vec<_>>().join("/");
-    let inboxes = Inboxes::new(
-        warehouse.clone(),
-        StateDirectory::open(&state_dir, &identity, path, limits)?,
-        access.is_shared,
-    );
+    let state = StateDirectory::open(&state_dir, &identity, path, limits)?;
+    // A catalog may tell `s3a://` from `s3://`.
+    let warehouse =
+        args.open(env, &location, if location.local().is_some() { &name } else { given }, &state)?;
+    let inboxes = Inboxes::new(warehouse.clone(), state, access.is_shared);
     let on_stop = Box::new(move || stop.send(()).unwrap_or_default());
     let options =
         fuse::Options { source: name.clone(), read_only: args.read_only, access, on_stop };
     let mounted = fuse::mount(
         path,
         warehouse.clone(),
-        Tree::new(warehouse.clone(), args.views),
+        Tree::new(warehouse.clone(), inboxes.clone(), args.views),
         inboxes.clone(),
         options,
     )?;
@@ -152,11 +157,13 @@ fn serve(args: &MountArgs, given: &str, path: &Path) -> Result<()> {
 }
 
 impl MountArgs {
-    fn open(&self, location: &Location, name: &str) -> Result<Arc<Warehouse>> {
-        if self.catalog.is_none() && location.local().is_some_and(|directory| !directory.is_dir()) {
-            bail!(NotFound, "the warehouse {location} is not a directory");
-        }
-        let env = self.env.env(location)?;
+    fn open(
+        &self,
+        env: Arc<Env>,
+        location: &Location,
+        name: &str,
+        state: &StateDirectory,
+    ) -> Result<Arc<Warehouse>> {
         let catalog: Arc<dyn Catalog> = match &self.catalog {
             Some(uri) => tarnfs_catalog::connect(env.clone(), uri, Some(name))?,
             None => Arc::new(PathCatalog::new(env.clone(), location.clone())),
@@ -167,6 +174,8 @@ impl MountArgs {
             refresh: self.refresh,
             read_only: self.read_only,
             maintenance: !self.no_maintenance && !self.read_only,
+            overrides: self.overrides.clone(),
+            outbox_directory: Some(Location::from_path(&state.outboxes())?),
         };
         Ok(Warehouse::new(env, catalog, settings))
     }

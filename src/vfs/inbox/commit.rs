@@ -9,8 +9,7 @@ use nix::errno::Errno;
 use tracing::Span;
 
 use tarnfs_base::error::{Context, Error, ErrorKind, Result, contain_bug, err};
-use tarnfs_input::Input;
-use tarnfs_table::DropSource;
+use tarnfs_input::CommitOn;
 use tarnfs_write::{DropOutcome, DropRequest};
 
 use super::file::DropFile;
@@ -39,6 +38,8 @@ pub enum Completion {
     Rename(Arc<InboxDirectory>, String),
     /// Its Hadoop job wrote this `_SUCCESS`.
     Success(Arc<DropFile>),
+    /// These markers are beside it.
+    Markers(Vec<Arc<DropFile>>),
 }
 
 impl CompleteDrop {
@@ -58,13 +59,19 @@ impl CompleteDrop {
         file.label.path().into_iter().skip(self.item.path().len()).collect()
     }
 
-    /// The `_SUCCESS` that completed it, if any, and then its own files.
+    /// The `_SUCCESS` or the markers that completed it, if any, and then its own files.
     pub fn all_files(&self) -> impl Iterator<Item = &Arc<DropFile>> {
-        let success = match &self.completed_by {
-            Completion::Success(success) => Some(success),
-            _ => None,
+        let signals = match &self.completed_by {
+            Completion::Success(success) => std::slice::from_ref(success),
+            Completion::Markers(markers) => markers,
+            _ => &[],
         };
-        success.into_iter().chain(&self.files)
+        signals.iter().chain(&self.files)
+    }
+
+    pub fn only_file(&self) -> Option<&DropFile> {
+        let Item::File(file) = &self.item else { return None };
+        Some(file)
     }
 
     /// Whether its outcome depends on the table: it has bytes, and nothing shows that it was cut.
@@ -95,13 +102,39 @@ impl Inbox {
         let Some(parent) = file.label.parent().filter(|_| file.completes_a_drop()) else {
             self.record_condition(file)?;
             self.drop_late_checksum(file, sender);
-            return Ok(None);
+            return self.complete_or_hold(file, sender);
         };
         let drop = self.completed_by(file, &parent, sender.clone());
         // A `_SUCCESS` that came too early must not tell the next daemon that its job was whole.
         self.claim(&drop).inspect_err(|_| _ = self.discard(file))?;
         parent.linger(Item::File(file.clone()), sender);
         Ok(Some(drop))
+    }
+
+    /// The same, for a file whose own upload completes no drop.
+    fn complete_or_hold(
+        &self,
+        file: &Arc<DropFile>,
+        sender: &Sender,
+    ) -> InboxResult<Option<CompleteDrop>> {
+        let Some(parent) = file.label.parent() else { return Ok(None) };
+        if let Some(drop) =
+            parent.takes_markers().then(|| CompleteDrop::of_marked(file, sender)).flatten()
+        {
+            self.claim(&drop)?;
+            drop.all_files().for_each(|file| parent.linger(Item::File(file.clone()), sender));
+            return Ok(Some(drop));
+        }
+        if file.is_held() {
+            let awaited =
+                if parent.commit_on() == CommitOn::Marker { "a marker" } else { "a rename" };
+            self.receipt_for_wait(
+                &file.label.path(),
+                Some(file),
+                &format!("it waits for {awaited}"),
+            );
+        }
+        Ok(None)
     }
 
     /// The drop that a file completes: itself, or the job whose `_SUCCESS` it is.
@@ -149,11 +182,44 @@ impl Inbox {
             match contain_bug(|| self.request(drop)) {
                 Ok(request) if !request.inputs.is_empty() => requests.push(request),
                 _ if !requests.is_empty() => break,
-                empty_or_refused => return vec![empty_or_refused.map(|_| DropOutcome::default())],
+                Ok(empty) => return vec![self.account(drop, &empty, DropOutcome::default())],
+                Err(refused) => return vec![Err(refused)],
             }
             drop.files.iter().for_each(|file| file.on_disk.lock().was_tried = true);
         }
-        self.table().submit_all(requests)
+        let outcomes = self.table().submit_all(requests.clone());
+        let each = drops.iter().zip(&requests).zip(outcomes);
+        each.map(|((drop, request), outcome)| self.account(drop, request, outcome?)).collect()
+    }
+
+    /// Keeps a committed drop's bad rows and writes its receipt, while its files are still there. If
+    /// that fails the drop is kept whole, and its retry finds the commit in history.
+    fn account(
+        &self,
+        drop: &CompleteDrop,
+        request: &DropRequest,
+        outcome: DropOutcome,
+    ) -> Result<DropOutcome> {
+        let keep = || -> InboxResult<u64> {
+            let mut count = 0;
+            let version = self.table().known_version().filter(|_| !outcome.is_duplicate);
+            let kept_back = version.map(|it| tarnfs_write::bad_rows(&*it, request)).transpose()?;
+            for (number, (input, tally)) in kept_back.iter().flatten().enumerate() {
+                self.keep_bad_rows(drop, number, input, tally)?;
+                count += tally.bad_rows;
+            }
+            Ok(count)
+        };
+        let bad_rows = keep().map_err(|fault| match fault {
+            InboxError::Cause(error) => {
+                err!(Io, "its good rows were committed, but its bad ones were not kept: {error}")
+            }
+            other => {
+                err!(Io, "its good rows were committed, but its bad ones were not kept: {other:?}")
+            }
+        })?;
+        self.receipt_for_commit(drop, &outcome, bad_rows);
+        Ok(outcome)
     }
 
     /// Deletes a drop that has committed, or keeps one that has not in `rejected/`.
@@ -162,10 +228,15 @@ impl Inbox {
         drop: &CompleteDrop,
         outcome: Result<DropOutcome>,
     ) -> InboxResult<()> {
+        outcome.as_ref().inspect_err(|error| self.receipt_for_refusal(drop, error)).ok();
         let (_span, _names) = (self.span_of_drop(drop).entered(), self.names.lock());
+        // A marker that a crash left without its file would vouch for the next file of that name.
+        if let Completion::Markers(markers) = &drop.completed_by {
+            markers.iter().for_each(|marker| _ = self.delete(marker));
+        }
         let (answer, cleared) = match &outcome {
-            Ok(DropOutcome { snapshot, counts }) => {
-                tracing::info!(snapshot, ?counts, "committed as {:?}", drop.path.join("/"));
+            Ok(DropOutcome { snapshot, .. }) => {
+                tracing::info!(snapshot, "committed as {:?}", drop.path.join("/"));
                 (Ok(()), self.clear(drop))
             }
             Err(error) => {
@@ -189,7 +260,14 @@ impl Inbox {
     pub(super) fn report(&self, drop: &CompleteDrop, error: &Error) -> InboxError {
         let hidden = err!(Invalid, "refused; the reason is in rejected/");
         let is_hidden = self.shared.is_shared && error.kind() == ErrorKind::Invalid;
-        let shown = if is_hidden { &hidden } else { error };
+        let first = Error::new(error.kind(), error.to_string().lines().next().unwrap_or_default());
+        let shown = if is_hidden {
+            &hidden
+        } else if error.kind() == ErrorKind::Invalid {
+            &first
+        } else {
+            error
+        };
         self.shared.warehouse.report(&self.subject(&drop.path), shown);
         InboxError::Reported(error.kind())
     }
@@ -202,29 +280,6 @@ impl Inbox {
         validate().map_err(|error| self.report(drop, &error))
     }
 
-    fn request(&self, drop: &CompleteDrop) -> Result<DropRequest> {
-        let (mode, name) =
-            names::route(&drop.path).ok_or_else(|| err!(Invalid, "not in the inbox"))?;
-        let (mut inputs, mut sources, mut retry) = (Vec::new(), Vec::new(), false);
-        for file in &drop.files {
-            let called = [name, &drop.beneath(file)].concat();
-            let name = called.join("/");
-            if let Some(flaw) = file.flaw() {
-                return Err(flaw.cause.context(name));
-            }
-            let on_disk = file.on_disk.lock().clone();
-            retry |= on_disk.was_tried;
-            let path = self.disk_path(file);
-            let (id, sha256) = (on_disk.name.id, file.sha256(&path)?);
-            sources.push(DropSource { id, name: name.clone(), sha256, uid: drop.sender.uid });
-            if file.size() > 0 {
-                names::check_directories(mode, &called)?;
-                inputs.push(Input { path, name, levels: names::levels(&called) });
-            }
-        }
-        Ok(DropRequest { sources, mode, inputs, retry })
-    }
-
     /// Deletes a committed drop, and lets its name linger.
     fn clear(&self, drop: &CompleteDrop) -> InboxResult<()> {
         let list = (drop.files.len() > 1).then(|| self.list_as_spent(&drop.files)).transpose()?;
@@ -232,7 +287,7 @@ impl Inbox {
             self.delete(file)?;
         }
         list.map(fs::remove_file).transpose()?;
-        self.forget_reason(&drop.item);
+        self.forget_reason(&drop.item.path());
         match (&drop.item, &drop.completed_by, drop.item.label().parent()) {
             (Item::File(file), Completion::Rename(parent, name), _) => {
                 file.label.move_to(parent, name);

@@ -79,7 +79,7 @@ impl Inbox {
         }
         let on_disk = self.prepare(parent)?;
         state::create_private(&on_disk.join(name))?;
-        if name == names::TEMPORARY && !names::is_entrance(&parent.label.path()) {
+        if name == names::TEMPORARY && !parent.is_entrance() {
             File::create(on_disk.join(JOB_MARKER))?;
             parent.is_job.store(true, Ordering::Relaxed);
         }
@@ -119,6 +119,7 @@ impl Inbox {
         content: &[u8],
     ) -> InboxResult<(Arc<DropFile>, File)> {
         let name = DiskName::new(self.shared.env.clock.uuid(), condition, &label.name());
+        let name = DiskName { awaits: parent.awaited(), ..name };
         let path = name.within(&self.prepare(parent)?);
         let mut bytes = state::create_file(&path)?;
         bytes.write_all(content).inspect_err(|_| drop(fs::remove_file(&path)))?;
@@ -152,6 +153,9 @@ impl Inbox {
             return Err(Errno::EBUSY.into());
         }
         let removed = InboxError::Cause(err!(Io, "the file was removed before it was closed"));
+        if file.is_held() {
+            self.withdraw_receipt(file);
+        }
         file.end(if file.is_a_drop() { Err(removed) } else { Ok(()) });
         Ok(self.delete(file)?)
     }
@@ -166,7 +170,7 @@ impl Inbox {
 
     pub(super) fn discard_directory(&self, directory: &Arc<InboxDirectory>) -> InboxResult<()> {
         let path = directory.label.path();
-        if names::is_entrance(&path) {
+        if directory.is_entrance() {
             return Err(Errno::EPERM.into());
         }
         if !directory.is_empty() || self.is_busy(&path) {

@@ -8,23 +8,35 @@ use uuid::Uuid;
 
 use super::names::{NAME_MAX, shorten};
 
-/// The character after the id, with the condition and the `awaits_job` that it stands for.
-const MARKS: [(char, Wholeness, bool); 6] = [
-    ('-', Wholeness::Whole, false),
-    ('+', Wholeness::Whole, true),
-    ('?', Wholeness::Unfinished, false),
-    ('&', Wholeness::Unfinished, true),
-    ('!', Wholeness::LacksBytes, false),
-    ('#', Wholeness::LacksBytes, true),
+/// The character after the id, with what it stands for.
+const MARKS: [(char, Wholeness, Awaited); 9] = [
+    ('-', Wholeness::Whole, Awaited::Nothing),
+    ('+', Wholeness::Whole, Awaited::Job),
+    ('~', Wholeness::Whole, Awaited::Signal),
+    ('?', Wholeness::Unfinished, Awaited::Nothing),
+    ('&', Wholeness::Unfinished, Awaited::Job),
+    ('^', Wholeness::Unfinished, Awaited::Signal),
+    ('!', Wholeness::LacksBytes, Awaited::Nothing),
+    ('#', Wholeness::LacksBytes, Awaited::Job),
+    ('%', Wholeness::LacksBytes, Awaited::Signal),
 ];
+
+/// What keeps a file with a plain name from committing when its upload ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Awaited {
+    Nothing,
+    /// A Hadoop job that writes straight into an entrance moved it there, and has yet to succeed.
+    Job,
+    /// Its entrance waits for a rename or a marker.
+    Signal,
+}
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct DiskName {
     /// The id that the drop's commit records.
     pub id: Uuid,
     pub condition: Wholeness,
-    /// A Hadoop job that writes straight into an entrance moved it there, and has yet to succeed.
-    pub awaits_job: bool,
+    pub awaits: Awaited,
     pub name: String,
 }
 
@@ -44,24 +56,24 @@ pub enum Wholeness {
 
 impl DiskName {
     pub fn new(id: Uuid, condition: Wholeness, name: &str) -> Self {
-        Self { id, condition, awaits_job: false, name: name.to_owned() }
+        Self { id, condition, awaits: Awaited::Nothing, name: name.to_owned() }
     }
 
     pub fn parse(text: &str) -> Option<Self> {
         let (id, rest) = text.split_at_checked(uuid::fmt::Simple::LENGTH)?;
-        let (condition, awaits_job, name) = match rest.strip_prefix('=') {
+        let (condition, awaits, name) = match rest.strip_prefix('=') {
             Some(rest) => {
                 let (position, rest) = rest.split_once('.')?;
                 let (uid, name) = rest.split_once('=')?;
                 let (position, uid) = (position.parse().ok()?, uid.parse().ok()?);
-                (Wholeness::Queued { position, uid }, false, name)
+                (Wholeness::Queued { position, uid }, Awaited::Nothing, name)
             }
-            None => MARKS.iter().find_map(|(mark, condition, awaits_job)| {
-                Some((*condition, *awaits_job, rest.strip_prefix(*mark)?))
+            None => MARKS.iter().find_map(|(mark, condition, awaits)| {
+                Some((*condition, *awaits, rest.strip_prefix(*mark)?))
             })?,
         };
         let name = Some(name.to_owned()).filter(|name| !name.is_empty())?;
-        Some(Self { id: id.parse().ok()?, condition, awaits_job, name })
+        Some(Self { id: id.parse().ok()?, condition, awaits, name })
     }
 
     pub fn within(&self, directory: &Path) -> PathBuf {
@@ -69,7 +81,7 @@ impl DiskName {
         if let Wholeness::Queued { position, uid } = self.condition {
             text += &format!("={position}.{uid}=");
         }
-        let mark = MARKS.iter().find(|mark| (mark.1, mark.2) == (self.condition, self.awaits_job));
+        let mark = MARKS.iter().find(|mark| (mark.1, mark.2) == (self.condition, self.awaits));
         text.extend(mark.map(|mark| mark.0));
         text += &shorten(&self.name, NAME_MAX - text.len());
         directory.join(text)
@@ -82,12 +94,10 @@ mod tests {
 
     #[test]
     fn every_condition_reads_back_and_the_longest_name_keeps_its_ends() {
-        let queued = (Wholeness::Queued { position: u64::MAX, uid: u32::MAX }, false);
-        for (condition, awaits_job) in
-            MARKS.map(|mark| (mark.1, mark.2)).into_iter().chain([queued])
-        {
+        let queued = (Wholeness::Queued { position: u64::MAX, uid: u32::MAX }, Awaited::Nothing);
+        for (condition, awaits) in MARKS.map(|mark| (mark.1, mark.2)).into_iter().chain([queued]) {
             let name = format!("=1.2={}.csv.gz", "é".repeat(121));
-            let before = DiskName { id: Uuid::from_u128(7), condition, awaits_job, name };
+            let before = DiskName { id: Uuid::from_u128(7), condition, awaits, name };
             let on_disk = before.within(Path::new("")).into_os_string().into_string().unwrap();
             assert!(on_disk.len() <= NAME_MAX);
             let after = DiskName::parse(&on_disk).unwrap();

@@ -19,12 +19,12 @@ use uuid::Uuid;
 use tarnfs_base::error::{Error, Result, bail, err};
 
 use super::digest::Digest;
-use super::disk_name::{DiskName, Wholeness};
+use super::disk_name::{Awaited, DiskName, Wholeness};
 use super::gaps::Gaps;
 use super::item::ItemEntry;
 use super::sender::{Sender, WriterRelation};
 use super::state::StateDirectory;
-use super::{InboxResult, names};
+use super::{InboxResult, marker, names};
 
 enum DropState {
     /// Open for writing, `uploads` times over.
@@ -149,9 +149,25 @@ impl DropFile {
         self.on_disk.lock().name.clone()
     }
 
+    pub(super) fn awaits(&self) -> Awaited {
+        self.on_disk.lock().name.awaits
+    }
+
+    pub(super) fn is_a_marker(&self) -> bool {
+        marker::marked(&self.label.name()).is_some()
+            && self.label.parent().is_some_and(|it| it.takes_markers())
+    }
+
+    /// Whether it holds rows, and lacks only the rename or the marker that its entrance waits for.
+    pub(super) fn is_held(&self) -> bool {
+        self.awaits() == Awaited::Signal
+            && !self.is_a_marker()
+            && !names::is_staged_file(&self.label.name())
+    }
+
     /// Whether its name and place make it a drop of its own, complete when its upload finishes.
     pub(super) fn is_a_drop(&self) -> bool {
-        !self.on_disk.lock().name.awaits_job
+        self.awaits() == Awaited::Nothing
             && !names::is_staged_file(&self.label.name())
             && self.label.parent().is_some_and(|parent| parent.takes_drops())
     }

@@ -5,11 +5,15 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant, SystemTime};
 
+use nix::errno::Errno;
 use parking_lot::Mutex;
 
+use tarnfs_input::CommitOn;
+
+use super::disk_name::Awaited;
 use super::file::DropFile;
-use super::names;
 use super::sender::{Sender, WriterRelation};
+use super::{InboxResult, names};
 
 /// How long a committed name answers its writer. Copying tools need moments.
 const LINGER: Duration = Duration::from_secs(10);
@@ -49,6 +53,10 @@ impl Item {
             Self::File(file) => vec![file.clone()],
             Self::Directory(directory) => directory.files(&|_| true),
         }
+    }
+
+    pub(super) fn is_entrance(&self) -> bool {
+        matches!(self, Self::Directory(directory) if directory.is_entrance())
     }
 
     pub fn owner(&self) -> u32 {
@@ -135,12 +143,58 @@ pub struct InboxDirectory {
     pub(super) label: ItemEntry,
     /// It has held `_temporary`, so its files wait for `_SUCCESS`.
     pub(super) is_job: AtomicBool,
+    /// Set for an entrance.
+    commit_on: Mutex<Option<CommitOn>>,
     entries: Mutex<DirectoryEntries>,
 }
 
 impl InboxDirectory {
     pub(super) fn new(label: ItemEntry) -> Arc<Self> {
-        Arc::new(Self { label, is_job: AtomicBool::new(false), entries: Mutex::default() })
+        Arc::new(Self {
+            label,
+            is_job: AtomicBool::new(false),
+            commit_on: Mutex::default(),
+            entries: Mutex::default(),
+        })
+    }
+
+    pub(super) fn is_entrance(&self) -> bool {
+        self.commit_on.lock().is_some()
+    }
+
+    pub(super) fn set_entrance(&self, commit_on: Option<CommitOn>) {
+        *self.commit_on.lock() = commit_on;
+    }
+
+    /// That of the entrance that it is, or is beneath.
+    pub(super) fn commit_on(&self) -> CommitOn {
+        let own = *self.commit_on.lock();
+        own.or_else(|| Some(self.label.parent()?.commit_on())).unwrap_or_default()
+    }
+
+    /// What a file that is written here waits for.
+    pub(super) fn awaited(&self) -> Awaited {
+        let is_held = self.commit_on() != CommitOn::Close && self.takes_drops();
+        if is_held { Awaited::Signal } else { Awaited::Nothing }
+    }
+
+    /// What has an item's name, which is that item if the name was free.
+    pub(super) fn child_or(&self, item: Item) -> Item {
+        self.entries.lock().listed.entry(item.label().name()).or_insert(item).clone()
+    }
+
+    /// The directory at a path beneath this one. Those that are missing are made, in memory only.
+    pub(super) fn descend(self: &Arc<Self>, path: &[String], uid: u32) -> InboxResult<Arc<Self>> {
+        path.iter().try_fold(self.clone(), |parent, name| {
+            match parent.child_or(Item::Directory(Self::new(ItemEntry::new(
+                Some(&parent),
+                name,
+                uid,
+            )))) {
+                Item::Directory(directory) => Ok(directory),
+                Item::File(_) => Err(Errno::ENOTDIR.into()),
+            }
+        })
     }
 
     pub fn lookup(&self, name: &str, asker: &Sender) -> Option<Item> {

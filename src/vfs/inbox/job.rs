@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use super::commit::{CompleteDrop, Completion, plain_files};
+use super::disk_name::Awaited;
 use super::file::DropFile;
 use super::item::{InboxDirectory, Item};
 use super::{Inbox, InboxResult, Sender, names};
@@ -42,10 +43,10 @@ impl Inbox {
                 }
                 false => {
                     self.end_job(directory)?;
-                    self.relocate(&drop.item, (parent, name), false)?;
+                    self.relocate(&drop.item, (parent, name), Awaited::Nothing)?;
                 }
             },
-            Completion::Upload => {}
+            Completion::Upload | Completion::Markers(_) => {}
         }
         Ok(())
     }
@@ -104,11 +105,10 @@ pub fn job_files(directory: &InboxDirectory) -> Vec<Arc<DropFile>> {
     if directory.is_job.load(Ordering::Relaxed) {
         return plain_files(directory);
     }
-    if !names::is_entrance(&directory.label.path()) {
+    if !directory.is_entrance() {
         return Vec::new();
     }
-    let mut files =
-        directory.files(&|inner| inner.takes_drops() && !names::is_entrance(&inner.label.path()));
-    files.retain(|file| file.disk_name().awaits_job);
+    let mut files = directory.files(&|inner| inner.takes_drops() && !inner.is_entrance());
+    files.retain(|file| file.awaits() == Awaited::Job);
     files
 }

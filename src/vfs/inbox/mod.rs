@@ -3,9 +3,10 @@
 //! Each table has an [`Inbox`]: a small tree in memory (`item`) that mirrors a directory in the
 //! state directory (`state`), with `inbox/` and `rejected/` at its top. Each file in it is a
 //! [`DropFile`], written through a [`DropUpload`]. A drop is complete when its upload finishes, when
-//! it is renamed to a plain name (`rename`), or when its Hadoop job succeeds (`job`). `commit` hands
-//! it to the table, then deletes it or keeps it (`rejected`). One whose writer cannot wait for that
-//! goes through `queue`. `recover` reads back what an earlier daemon left.
+//! it is renamed to a plain name (`rename`), when its `marker` is there, or when its Hadoop job
+//! succeeds (`job`); the `entrance` that it came by decides which. `commit` hands its `request` to
+//! the table, writes its receipt (`receipts`), and then deletes it or keeps it (`rejected`). One whose
+//! writer cannot wait for that goes through `queue`. `recover` reads back what an earlier daemon left.
 //!
 //! Nothing here knows how calls arrive. The front end tells an upload when it has ended, and gives
 //! each call a [`Sender`].
@@ -18,15 +19,19 @@ mod commit;
 mod digest;
 mod directory;
 mod disk_name;
+mod entrance;
 mod file;
 mod gaps;
 mod item;
 mod job;
+mod marker;
 mod names;
 mod queue;
+mod receipts;
 mod recover;
 mod rejected;
 mod rename;
+mod request;
 mod sender;
 mod state;
 mod upload;
@@ -36,6 +41,7 @@ use std::io;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
+use std::time::Instant;
 
 use nix::errno::Errno;
 use parking_lot::Mutex;
@@ -43,11 +49,13 @@ use serde_json::json;
 
 use tarnfs_base::env::Env;
 use tarnfs_base::error::{Error, ErrorKind, Result, bail};
+use tarnfs_table::Table;
 
 pub use digest::Digest;
 pub use file::DropFile;
 pub use item::{InboxDirectory, Item};
 pub use names::NAME_MAX;
+pub use receipts::{ReceiptEntry, Receipts};
 pub use sender::{Sender, WriterRelation, WriterToken};
 pub use state::{DropLimits, StateDirectory};
 pub use upload::{DropFileReader, DropUpload, FollowUp, IfExists};
@@ -120,7 +128,12 @@ impl Inboxes {
 
     /// The directory that stands for a table's `inbox/` or `rejected/`.
     pub fn area(&self, table: Arc<OpenTable>, area: InboxArea) -> Result<(Arc<Inbox>, Item)> {
+        // The table's settings name its entrances. One that cannot be opened has the usual ones.
+        if area == InboxArea::Inbox && table.known_version().is_none() {
+            table.any_head().ok();
+        }
         let inbox = self.inbox(table)?;
+        inbox.follow_settings();
         let directory = match area {
             InboxArea::Inbox => inbox.incoming.clone(),
             InboxArea::Rejected => inbox.rejected.clone(),
@@ -166,6 +179,9 @@ pub struct Inbox {
     /// Files that were lately open or committing, listed or not.
     active: Mutex<Vec<Weak<DropFile>>>,
     queue: AcknowledgedQueue,
+    /// The version of the table whose settings the entrances have.
+    followed: Mutex<Option<Weak<dyn Table>>>,
+    receipts_swept: Mutex<Option<Instant>>,
 }
 
 impl Inbox {
@@ -189,6 +205,7 @@ impl Inbox {
             head = table.head();
             *self.table.lock() = table;
         }
+        self.follow_settings();
         match head {
             Err(error) if error.kind() == ErrorKind::ReadOnly => Err(error),
             // A store that is away may be back by the close; if not, the drop is kept.

@@ -22,7 +22,7 @@ pub const NAME_MAX: usize = 255;
 /// The extensions that a file of rows may end with. Those of formats that tarnfs does not read
 /// are here too, so that such a file is refused with a reason and does not wait unnoticed.
 const DATA_EXTENSIONS: &str = "csv tsv tab psv txt dat json jsonl ndjson parquet parq pq xlsx xlsm \
-    xls xlsb ods orc avro arrow feather xml pdf gz gzip zst zstd snappy lz4 br zip tar tgz bz2 xz 7z";
+    xls xlsb ods orc avro arrow feather xml pdf gz gzip zst zstd snappy lz4 br zip tar tgz bz2 xz 7z bad";
 /// The extensions that say "unfinished" after any name.
 const TEMPORARY_EXTENSIONS: &str =
     "tmp temp gstmp part partial filepart download crdownload inprogress _copying_";
@@ -113,20 +113,6 @@ pub fn is_bookkeeping(name: &str) -> bool {
         || ["_started_", "_committed_"].iter().any(|start| name.starts_with(start))
 }
 
-/// What a path beneath `inbox/` does, and the names below the directory that says so.
-pub fn route(path: &[String]) -> Option<(DropMode, &[String])> {
-    match path {
-        [area, mode, rest @ ..] if area == INBOX && mode == UPDATE => {
-            Some((DropMode::Update, rest))
-        }
-        [area, mode, rest @ ..] if area == INBOX && mode == DELETE => {
-            Some((DropMode::Delete, rest))
-        }
-        [area, rest @ ..] if area == INBOX => Some((DropMode::Upsert, rest)),
-        _ => None,
-    }
-}
-
 /// Refuses a file beneath a directory that is called `update` or `delete` but does not choose the
 /// mode. A file of keys to delete would otherwise be upserted.
 pub fn check_directories(mode: DropMode, file: &[String]) -> Result<()> {
@@ -143,11 +129,6 @@ pub fn check_directories(mode: DropMode, file: &[String]) -> Result<()> {
         }
     }
     Ok(())
-}
-
-/// Whether a path is an entrance: `inbox/`, `inbox/update/` or `inbox/delete/`.
-pub fn is_entrance(path: &[String]) -> bool {
-    route(path).is_some_and(|(_, rest)| rest.is_empty())
 }
 
 /// The columns that the `column=value` directories above a file supply.
@@ -172,14 +153,6 @@ mod tests {
 
     fn path(text: &str) -> Vec<String> {
         text.split('/').map(str::to_owned).collect()
-    }
-
-    #[test]
-    fn only_the_first_directory_chooses_the_mode() {
-        let nested = path("inbox/day/delete/a.csv");
-        assert!(matches!(route(&nested), Some((DropMode::Upsert, [_, _, _]))));
-        assert!(matches!(route(&path("inbox/delete/a.csv")), Some((DropMode::Delete, [_]))));
-        assert!(route(&path("rejected/a.csv")).is_none());
     }
 
     #[test]

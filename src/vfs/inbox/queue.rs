@@ -28,6 +28,12 @@ pub struct AcknowledgedQueue {
     turn: Mutex<()>,
 }
 
+impl AcknowledgedQueue {
+    pub fn next_position(&self) -> u64 {
+        self.by_position.lock().keys().next_back().map_or(0, |last| last + 1)
+    }
+}
+
 impl Inbox {
     /// Takes a claimed drop whose writer will not hear its outcome.
     pub(super) fn commit_later(self: &Arc<Self>, drop: CompleteDrop) -> FollowUp {
@@ -52,8 +58,7 @@ impl Inbox {
 
     fn enqueue(&self, drop: &Arc<CompleteDrop>) {
         let (_span, _names) = (self.span_of_drop(drop).entered(), self.names.lock());
-        let last = self.queue.by_position.lock().keys().next_back().copied();
-        let position = last.map_or(0, |last| last + 1);
+        let position = self.queue.next_position();
         let queued = Wholeness::Queued { position, uid: drop.sender.uid };
         let first = drop.all_files().next();
         // Without the mark it is still retried, but a restart would move it to `rejected/`.
@@ -108,6 +113,11 @@ impl Inbox {
     /// Leaves the whole queue for a retry, after the drop at its front has failed.
     fn postpone(&self, failed: &CompleteDrop, error: Error) -> Error {
         let _span = self.span_of_drop(failed).entered();
+        self.receipt_for_wait(
+            &failed.path,
+            failed.only_file(),
+            &format!("it will be tried again: {error}"),
+        );
         self.report(failed, &error.clone().context("not committed yet, and will be tried again"));
         let queue: Vec<_> = self.queue.by_position.lock().values().cloned().collect();
         for file in queue.iter().flat_map(|drop| drop.all_files()) {
@@ -131,8 +141,10 @@ impl Inboxes {
     /// table that has some gets a thread, so that one whose store has stalled delays no other.
     pub fn keep_retrying(self: &Arc<Self>) {
         let summaries = self.shared.state.summarize().into_iter();
-        let mut inherited: Vec<_> =
-            summaries.filter(|table| table.waiting > 0).filter_map(|table| table.path).collect();
+        let mut inherited: Vec<_> = summaries
+            .filter(|table| table.waiting > 0 || table.has_markers)
+            .filter_map(|table| table.path)
+            .collect();
         let mut running: HashMap<Vec<String>, JoinHandle<()>> = HashMap::new();
         while !self.is_stopping() {
             running.retain(|_, thread| !thread.is_finished());
@@ -166,7 +178,8 @@ impl Inboxes {
         let table = warehouse.table(path).and_then(|table| {
             table.ok_or_else(|| err!(NotFound, "drops are waiting for this table, which is gone"))
         });
-        let inbox = table.and_then(|table| self.inbox(table));
+        let inbox = table.and_then(|table| table.any_head().and_then(|_| self.inbox(table)));
+        let inbox = inbox.inspect(|inbox| inbox.follow_settings());
         inbox.inspect_err(|error| warehouse.report(&path.join("/"), error))?.commit_queued()
     }
 }

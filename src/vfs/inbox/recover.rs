@@ -11,13 +11,13 @@ use uuid::Uuid;
 
 use tarnfs_base::error::{Context, Result, err};
 
-use super::commit::SPENT;
-use super::directory::JOB_MARKER;
-use super::disk_name::{DiskName, Wholeness};
+use super::commit::{CompleteDrop, Completion, SPENT};
+use super::directory::{JOB_MARKER, unlist};
+use super::disk_name::{Awaited, DiskName, Wholeness};
 use super::file::{DiskRecord, DropFile, Flaw};
 use super::item::{InboxDirectory, Item, ItemEntry};
 use super::state::{self, FILE_OVERHEAD, entries};
-use super::{Inbox, MountContext, Sender, names};
+use super::{Inbox, MountContext, Sender, marker, names};
 use crate::warehouse::OpenTable;
 
 impl Inbox {
@@ -33,15 +33,14 @@ impl Inbox {
             names: Mutex::new(()),
             active: Mutex::default(),
             queue: Default::default(),
+            followed: Mutex::default(),
+            receipts_swept: Mutex::default(),
         };
         let unlisted = inbox.load().context("the state directory")?;
-        for name in [names::UPDATE, names::DELETE] {
-            if inbox.incoming.child(name).is_none() {
-                let entrance =
-                    InboxDirectory::new(ItemEntry::new(Some(&inbox.incoming), name, uid));
-                inbox.incoming.insert(Item::Directory(entrance));
-            }
-        }
+        let properties =
+            inbox.table().known_version().map(|it| it.description().properties.clone());
+        inbox.set_entrances(&properties.unwrap_or_default());
+
         for file in unlisted {
             inbox.resume(&file);
         }
@@ -122,11 +121,18 @@ impl Inbox {
             _ => None,
         };
         let sender = Sender::anonymous(queued.map_or(file.label.uid, |(_, uid)| uid));
-        let drop = self.completed_by(file, &parent, sender);
+        let is_signal =
+            file.awaits() == Awaited::Signal || marker::marked(&file.label.name()).is_some();
+        let marked =
+            CompleteDrop::of_marked(file, &sender).filter(|_| is_signal && queued.is_some());
+        let drop = marked.unwrap_or_else(|| self.completed_by(file, &parent, sender));
         if self.claim(&drop).is_err() {
             return;
         }
         if let Some((position, _)) = queued {
+            if let Completion::Markers(_) = drop.completed_by {
+                drop.all_files().for_each(|file| unlist(&Item::File(file.clone())));
+            }
             return self.requeue(position, drop);
         }
         if drop.files.is_empty() {
@@ -139,6 +145,24 @@ impl Inbox {
         );
         drop.files.iter().for_each(|file| file.add_flaw(Flaw::unfinished(error.clone())));
         self.conclude(&drop, Err(error)).ok();
+    }
+
+    /// Queues the files that lie beside their markers, as a crash during their commit leaves them.
+    pub(super) fn resume_marked(&self) {
+        let _names = self.names.lock();
+        for file in self
+            .incoming
+            .files(&|_| true)
+            .iter()
+            .filter(|file| file.is_a_marker() && file.is_kept())
+        {
+            if let Some(drop) = CompleteDrop::of_marked(file, &Sender::anonymous(file.label.uid))
+                && self.claim(&drop).is_ok()
+            {
+                drop.all_files().for_each(|file| unlist(&Item::File(file.clone())));
+                self.requeue(self.queue.next_position(), drop);
+            }
+        }
     }
 
     fn reject_unfinished(&self, directory: &Arc<InboxDirectory>) {

@@ -7,7 +7,11 @@ use std::fs;
 use std::io::Write;
 use std::sync::Arc;
 
+use uuid::Uuid;
+
 use tarnfs_base::error::{Error, ErrorKind, err};
+use tarnfs_input::{BAD_ROWS_SUFFIX, FileTally, Input};
+use tarnfs_table::{NULL_LEVEL, escape_level};
 
 use super::commit::CompleteDrop;
 use super::directory::unlist;
@@ -20,8 +24,8 @@ use super::state::{self, FILE_OVERHEAD};
 use super::{Inbox, InboxResult};
 
 const ORIGINS: &str = "origins";
-/// Leaves room in a name on disk for an id, a mark that makes it unique, and the reason's suffix.
-const NAME_LIMIT: usize = NAME_MAX - 50;
+/// Leaves room in a name on disk for an id, a mark that makes it unique, and two suffixes.
+const NAME_LIMIT: usize = NAME_MAX - 54;
 
 impl Inbox {
     /// Moves a drop's files to `rejected/`, or leaves them there after a retry.
@@ -36,13 +40,62 @@ impl Inbox {
             }
             return explained;
         }
-        let name = self.free_name(drop);
+        let name = self.free_name(kept_name(drop));
         let mut moved = 0;
         self.move_to_rejected(drop, &name, &mut moved)
             .inspect_err(|_| self.leave_in_place(drop, moved))?;
         tracing::info!("kept as {:?}", format!("{}/{name}", names::REJECTED));
         // On a full disk the reason may not fit. It is in `errors.log` too.
         self.write_reason(&name, drop, error)
+    }
+
+    /// Keeps the bad rows of a committed drop's input as a rejected drop of their own, durably.
+    pub(super) fn keep_bad_rows(
+        &self,
+        drop: &CompleteDrop,
+        number: usize,
+        input: &Input,
+        tally: &FileTally,
+    ) -> InboxResult<()> {
+        let (_names, Some(first)) = (self.names.lock(), drop.files.first()) else { return Ok(()) };
+        // The id follows from the drop's, so that its retry after a crash does not keep them twice.
+        let id = Uuid::from_u128(!first.id().as_u128() ^ number as u128);
+        if self.rejected.files(&|_| false).iter().any(|file| file.id() == id) {
+            return Ok(());
+        }
+        let name = kept_name(drop);
+        let name =
+            self.free_name(format!("{}{BAD_ROWS_SUFFIX}", name.trim_end_matches(BAD_ROWS_SUFFIX)));
+        let level = |(column, value): &(String, Option<String>)| {
+            format!(
+                "{}={}",
+                escape_level(column),
+                value.as_deref().map_or(NULL_LEVEL.into(), escape_level)
+            )
+        };
+        let entrance = [names::INBOX].into_iter().chain(input.inbox.as_deref()).map(str::to_owned);
+        self.write_origin(
+            &name,
+            &entrance.chain(input.levels.iter().map(level)).collect::<Vec<_>>(),
+        )?;
+        let label = ItemEntry::new(Some(&self.rejected), &name, first.label.uid);
+        let (file, bytes) =
+            self.make_file(&self.rejected, label, Wholeness::LacksBytes, &tally.bad_file)?;
+        self.shared.state.charge(FILE_OVERHEAD + file.size());
+        bytes.sync_data()?;
+        self.rename_on_disk(&file, |name| (name.id, name.condition) = (id, Wholeness::Whole))?;
+        file.keep(|_| false);
+        state::sync_names(&self.disk_path(&file), &self.root)?;
+        let FileTally { rows, bad_rows, faults, .. } = tally;
+        self.shared.env.metrics.add("bad_rows_total", &[], *bad_rows);
+        let advice = "The others were committed. Mend these, and move the file to inbox/.";
+        self.write_explanation(
+            &name,
+            &format!(
+                "{faults}\n\n{bad_rows} of the {rows} rows of {} were bad. {advice}\n",
+                input.name
+            ),
+        )
     }
 
     fn move_to_rejected(
@@ -86,18 +139,7 @@ impl Inbox {
     /// starts a new drop and does not overwrite it.
     fn move_file_to_rejected(&self, file: &Arc<DropFile>, path: &[String]) -> InboxResult<()> {
         let Some((name, directories)) = path.split_last() else { return Ok(()) };
-        let mut parent = self.rejected.clone();
-        for name in directories {
-            parent = match parent.child(name) {
-                Some(Item::Directory(directory)) => directory,
-                _ => {
-                    let directory =
-                        InboxDirectory::new(ItemEntry::new(Some(&parent), name, file.label.uid));
-                    parent.insert(Item::Directory(directory.clone()));
-                    directory
-                }
-            };
-        }
+        let parent = self.rejected.descend(directories, file.label.uid)?;
         // Moving it out of `rejected/` is the user's word that a file of a failed writer is whole.
         let condition = if lacks_bytes(file) { Wholeness::LacksBytes } else { Wholeness::Whole };
         let kept = DiskName::new(file.id(), condition, name);
@@ -113,15 +155,8 @@ impl Inbox {
         Ok(())
     }
 
-    /// The drop's own name if that is free, else one that differs just before its extensions.
-    fn free_name(&self, drop: &CompleteDrop) -> String {
-        let name = match (&drop.item, drop.path.last()) {
-            (Item::File(_), Some(name)) => names::shorten(name, NAME_LIMIT),
-            (_, Some(name)) if !names::is_entrance(&drop.path) => {
-                names::shorten(name, NAME_LIMIT).replace('=', "-")
-            }
-            _ => "job".to_owned(),
-        };
+    /// A name if it is free, else one that differs just before its extensions.
+    fn free_name(&self, name: String) -> String {
         let is_free = |name: &str| {
             !name.ends_with(REASON_SUFFIX)
                 && self.rejected.child(name).is_none()
@@ -154,6 +189,10 @@ impl Inbox {
         };
         let dropped_as = drop.path.join("/");
         let text = format!("{error}\n\nIt was dropped as {dropped_as}. {outcome}\n{advice}\n");
+        self.write_explanation(name, &text)
+    }
+
+    fn write_explanation(&self, name: &str, text: &str) -> InboxResult<()> {
         let name = format!("{name}{REASON_SUFFIX}");
         if let Some(Item::File(former)) = self.rejected.child(&name) {
             self.discard(&former)?;
@@ -169,8 +208,8 @@ impl Inbox {
     }
 
     /// Removes what explained a kept drop that has now committed.
-    pub(super) fn forget_reason(&self, item: &Item) {
-        if let [area, name] = item.path().as_slice()
+    pub(super) fn forget_reason(&self, kept_at: &[String]) {
+        if let [area, name] = kept_at
             && area == names::REJECTED
         {
             if let Some(Item::File(reason)) = self.rejected.child(&format!("{name}{REASON_SUFFIX}"))
@@ -235,6 +274,16 @@ impl Inbox {
     }
 }
 
+fn kept_name(drop: &CompleteDrop) -> String {
+    match (&drop.item, drop.path.last()) {
+        (Item::File(_), Some(name)) => names::shorten(name, NAME_LIMIT),
+        (_, Some(name)) if !drop.item.is_entrance() => {
+            names::shorten(name, NAME_LIMIT).replace('=', "-")
+        }
+        _ => "job".to_owned(),
+    }
+}
+
 fn lacks_bytes(file: &DropFile) -> bool {
     file.flaw().is_some_and(|flaw| flaw.lacks_bytes)
 }
@@ -242,7 +291,7 @@ fn lacks_bytes(file: &DropFile) -> bool {
 /// The directory that a drop was dropped in, and the level to keep inside it: a directory
 /// named `column=value` cannot take another name without changing its rows.
 fn split_origin(drop: &CompleteDrop) -> (&[String], &[String]) {
-    if names::is_entrance(&drop.path) {
+    if drop.item.is_entrance() {
         return (&drop.path, &[]);
     }
     let (origin, name) = drop.path.split_at(drop.path.len().saturating_sub(1));

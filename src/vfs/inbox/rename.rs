@@ -5,9 +5,11 @@ use std::sync::Arc;
 
 use nix::errno::Errno;
 
+use tarnfs_input::CommitOn;
+
 use super::commit::{CompleteDrop, Completion, plain_files};
 use super::directory::unlist;
-use super::disk_name::DiskName;
+use super::disk_name::{Awaited, DiskName};
 use super::file::DropFile;
 use super::item::{InboxDirectory, Item};
 use super::{Inbox, InboxResult, Sender, names};
@@ -30,7 +32,7 @@ impl Inbox {
             Item::Directory(_) => names::is_staged_directory(to.1),
         };
         let is_plain = !is_staged && to.0.takes_drops();
-        if names::is_entrance(&item.path()) || is_plain && self.is_reason(&item) {
+        if item.is_entrance() || is_plain && self.is_reason(&item) {
             return Err(Errno::EPERM.into());
         }
         if from.0.child(from.1).is_none() {
@@ -45,8 +47,19 @@ impl Inbox {
         if matches!(item, Item::Directory(_)) && self.is_busy(&item.path()) {
             return Err(Errno::EBUSY.into());
         }
+        let awaits_job = is_plain && self.leaves_temporary(&item.path(), &destination);
+        let path = self.retried_as(&item, destination);
+        if is_plain && !awaits_job && self.commit_on(&path) == CommitOn::Marker {
+            let complete = self.hold_for_markers(&item, &path, replace, &sender)?;
+            drop(names);
+            return complete.iter().map(|complete| self.commit(complete)).fold(Ok(()), Result::and);
+        }
         self.make_way(to, replace)?;
-        let awaits_job = is_plain && leaves_temporary(&item.path(), &destination);
+        let awaits = match () {
+            _ if awaits_job => Awaited::Job,
+            _ if is_plain => Awaited::Nothing,
+            _ => to.0.awaited(),
+        };
         let files = match &item {
             _ if !is_plain || awaits_job => Vec::new(),
             // One that is still open commits when its upload finishes.
@@ -56,8 +69,8 @@ impl Inbox {
         };
         if files.is_empty() {
             self.carry_origin(&item, to)?;
-            self.relocate(&item, to, awaits_job)?;
-            // The file may have become a `_SUCCESS`.
+            self.relocate(&item, to, awaits)?;
+            // The file may have become a `_SUCCESS` or a marker.
             let complete = match &item {
                 Item::File(file) if file.is_kept() => self.complete_or_stage(file, &sender)?,
                 _ => None,
@@ -66,12 +79,49 @@ impl Inbox {
             return complete.map_or(Ok(()), |complete| self.commit(&complete));
         }
         // Nothing moves on disk until the outcome is known, so a crash leaves the drop where it was.
-        let path = self.retried_as(&item, destination);
+        item.files()
+            .iter()
+            .filter(|file| file.is_held())
+            .for_each(|file| self.withdraw_receipt(file));
         let completed_by = Completion::Rename(to.0.clone(), to.1.to_owned());
         let complete = CompleteDrop { item, files, path, completed_by, sender };
         self.claim(&complete)?;
         drop(names);
         self.commit(&complete)
+    }
+
+    /// Moves an item to a path where each file needs a marker, a retry from `rejected/` too, and
+    /// gives the drops whose markers are there.
+    fn hold_for_markers(
+        &self,
+        item: &Item,
+        path: &[String],
+        replace: bool,
+        sender: &Sender,
+    ) -> InboxResult<Vec<CompleteDrop>> {
+        let [_, directories @ .., name] = path else { return Err(Errno::EINVAL.into()) };
+        let (parent, was_at) = (self.incoming.descend(directories, sender.uid)?, item.path());
+        // A retry may lead to another directory than the one that the caller looked in.
+        self.make_way(
+            (&parent, name),
+            replace && !was_at.starts_with(&[names::REJECTED.to_owned()]),
+        )?;
+        self.relocate(item, (&parent, name), Awaited::Signal)?;
+        self.forget_reason(&was_at);
+        let mut complete = Vec::new();
+        for file in item.files().iter().filter(|file| file.is_kept()) {
+            complete.extend(self.complete_or_stage(file, sender)?);
+        }
+        Ok(complete)
+    }
+
+    /// Whether a Hadoop job whose output directory is an entrance is moving a finished file there.
+    /// Other drops share that directory, so it is the file that waits for `_SUCCESS`.
+    fn leaves_temporary(&self, from: &[String], to: &[String]) -> bool {
+        self.route(from).zip(self.route(to)).is_some_and(|(source, target)| {
+            matches!(source.rest, [first, _, ..] if first == names::TEMPORARY)
+                && source.inbox == target.inbox
+        })
     }
 
     /// Renames a name that only lingers: DuckDB writes under a plain name, then renames that.
@@ -107,14 +157,14 @@ impl Inbox {
     }
 
     /// Moves an item, and commits nothing.
-    pub(super) fn relocate(&self, item: &Item, to: NameIn, awaits_job: bool) -> InboxResult<()> {
+    pub(super) fn relocate(&self, item: &Item, to: NameIn, awaits: Awaited) -> InboxResult<()> {
         match item {
-            Item::File(file) => self.move_file(file, to, awaits_job)?,
+            Item::File(file) => self.move_file(file, to, awaits)?,
             Item::Directory(directory) => {
-                if awaits_job {
+                if awaits != Awaited::Nothing {
                     for file in plain_files(directory) {
                         let parent = file.label.parent().ok_or(Errno::ENOENT)?;
-                        self.move_file(&file, (&parent, &file.label.name()), true)?;
+                        self.move_file(&file, (&parent, &file.label.name()), awaits)?;
                     }
                 }
                 fs::rename(self.disk_directory(&item.path()), self.prepare(to.0)?.join(to.1))?;
@@ -126,11 +176,14 @@ impl Inbox {
         Ok(())
     }
 
-    fn move_file(&self, file: &Arc<DropFile>, to: NameIn, awaits_job: bool) -> InboxResult<()> {
+    fn move_file(&self, file: &Arc<DropFile>, to: NameIn, awaits: Awaited) -> InboxResult<()> {
         if !file.is_changeable() {
             return Err(Errno::EBUSY.into());
         }
-        let name = DiskName { awaits_job, name: to.1.to_owned(), ..file.disk_name() };
+        if file.is_held() {
+            self.withdraw_receipt(file);
+        }
+        let name = DiskName { awaits, name: to.1.to_owned(), ..file.disk_name() };
         fs::rename(self.disk_path(file), name.within(&self.prepare(to.0)?))?;
         file.on_disk.lock().name = name;
         let item = Item::File(file.clone());
@@ -139,14 +192,4 @@ impl Inbox {
         to.0.insert(item);
         Ok(())
     }
-}
-
-/// Whether a Hadoop job whose output directory is an entrance is moving a finished file there.
-/// Other drops share that directory, so it is the file that waits for `_SUCCESS`.
-fn leaves_temporary(from: &[String], to: &[String]) -> bool {
-    let (Some((_, source)), Some((_, target))) = (names::route(from), names::route(to)) else {
-        return false;
-    };
-    matches!(source, [first, _, ..] if first == names::TEMPORARY)
-        && from[..from.len() - source.len()] == to[..to.len() - target.len()]
 }

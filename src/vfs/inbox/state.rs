@@ -3,7 +3,8 @@
 //! ```text
 //! layout                      the version of what follows
 //! WAREHOUSE-HASH/N/mountpoint locked by the daemon that uses slot N, and names its mount point
-//! WAREHOUSE-HASH/N/TABLE-HASH/{table,inbox/,rejected/,origins/,spent/}
+//! WAREHOUSE-HASH/N/TABLE-HASH/{table,inbox/,rejected/,origins/,spent/,receipts/}
+//! WAREHOUSE-HASH/outboxes/    the positions of read-only tables' outboxes
 //! ```
 //!
 //! Mounts of one warehouse take a slot each, so they can share a state directory.
@@ -22,8 +23,9 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use tarnfs_base::error::{Context, Result, bail, err};
 
-use super::disk_name::{DiskName, Wholeness};
-use super::names;
+use super::disk_name::{Awaited, DiskName, Wholeness};
+use super::receipts::{self, Receipts};
+use super::{marker, names};
 
 /// The file in a table's directory that holds the table's path, as JSON.
 const TABLE: &str = "table";
@@ -34,6 +36,7 @@ pub const FILE_OVERHEAD: u64 = 4096;
 const PREDECESSOR_WAIT: Duration = Duration::from_secs(10);
 const LOCK_POLL: Duration = Duration::from_millis(20);
 const MAX_SLOTS: usize = 1024;
+const SHOWN_HELD_FILES: usize = 100;
 
 #[derive(Clone, Copy)]
 pub struct DropLimits {
@@ -55,6 +58,25 @@ pub struct InboxSummary {
     /// Acknowledged drops that have yet to commit.
     pub waiting: usize,
     pub rejected: usize,
+    /// The oldest of the files that wait for a rename or a marker under `commit-on`.
+    pub held: Vec<HeldFile>,
+    #[serde(skip)]
+    pub has_markers: bool,
+}
+
+#[derive(Serialize)]
+pub struct HeldFile {
+    /// Its path beneath `inbox/`.
+    pub file: String,
+    pub age_seconds: u64,
+}
+
+/// A drop's file in the state directory.
+struct KeptFile {
+    directory: PathBuf,
+    name: DiskName,
+    bytes: u64,
+    age: Duration,
 }
 
 /// This mount's part of the state directory.
@@ -82,7 +104,7 @@ impl StateDirectory {
             }
             fs::set_permissions(&slots, fs::Permissions::from_mode(0o700))?;
             let (slot, lock) = take_slot(&slots, mountpoint.as_os_str().as_bytes())?;
-            let used = files_beneath(&slot)?.iter().map(|(_, size)| FILE_OVERHEAD + size).sum();
+            let used = files_beneath(&slot)?.iter().map(|file| FILE_OVERHEAD + file.bytes).sum();
             let used = AtomicU64::new(used);
             Ok(Self { slot, _lock: lock, limits, used })
         };
@@ -91,6 +113,15 @@ impl StateDirectory {
 
     pub(super) fn table_directory(&self, table: &[String]) -> PathBuf {
         self.slot.join(readable_hash(&table.join("/")))
+    }
+
+    pub fn receipts(&self, table: &[String]) -> Receipts {
+        Receipts(self.table_directory(table).join(receipts::DIRECTORY))
+    }
+
+    /// Every mount of the warehouse that uses this state directory shares it.
+    pub fn outboxes(&self) -> PathBuf {
+        self.slot.with_file_name("outboxes")
     }
 
     /// The tables that have drops here, whether or not this daemon has opened them.
@@ -148,14 +179,36 @@ fn summarize_table(root: &Path) -> io::Result<InboxSummary> {
             hashed.split('-').next().unwrap_or_default().to_owned()
         }
     };
-    let files = files_beneath(&root.join(names::INBOX))?;
+    let inbox = root.join(names::INBOX);
+    let mut files = files_beneath(&inbox)?;
+    files.sort_by_key(|file| std::cmp::Reverse(file.age));
+    let signalled = files.iter().filter(|file| file.name.awaits == Awaited::Signal);
+    let has_markers = signalled.clone().any(|file| marker::marked(&file.name.name).is_some());
+    let held =
+        signalled.take(SHOWN_HELD_FILES).map(|KeptFile { directory, name, age, .. }| HeldFile {
+            file: directory
+                .strip_prefix(&inbox)
+                .unwrap_or(directory)
+                .join(&name.name)
+                .display()
+                .to_string(),
+            age_seconds: age.as_secs(),
+        });
     let is_queued = |name: &DiskName| matches!(name.condition, Wholeness::Queued { .. });
-    let waiting = files.iter().filter(|(name, _)| is_queued(name)).count();
+    let waiting = files.iter().filter(|file| is_queued(&file.name)).count();
     let is_drop = |entry: &&fs::DirEntry| {
         !entry.file_name().as_bytes().ends_with(names::REASON_SUFFIX.as_bytes())
     };
     let rejected = entries(&root.join(names::REJECTED))?.iter().filter(is_drop).count();
-    Ok(InboxSummary { table, path, staged: files.len() - waiting, waiting, rejected })
+    Ok(InboxSummary {
+        table,
+        path,
+        staged: files.len() - waiting,
+        waiting,
+        rejected,
+        held: held.collect(),
+        has_markers,
+    })
 }
 
 /// Notes which table a directory is for, since its name holds only a hash.
@@ -253,14 +306,20 @@ pub fn entries(directory: &Path) -> io::Result<Vec<fs::DirEntry>> {
     }
 }
 
-/// Each drop file at any depth, with its size. One that is renamed meanwhile counts as empty.
-fn files_beneath(directory: &Path) -> io::Result<Vec<(DiskName, u64)>> {
+/// Each drop file at any depth. One that is renamed meanwhile counts as empty.
+fn files_beneath(directory: &Path) -> io::Result<Vec<KeptFile>> {
     let mut files = Vec::new();
     for entry in entries(directory)? {
         if entry.file_type()?.is_dir() {
             files.extend(files_beneath(&entry.path())?);
         } else if let Some(name) = entry.file_name().to_str().and_then(DiskName::parse) {
-            files.push((name, entry.metadata().map_or(0, |metadata| metadata.len())));
+            let metadata = entry.metadata().ok();
+            let age = metadata
+                .as_ref()
+                .and_then(|it| it.modified().ok()?.elapsed().ok())
+                .unwrap_or_default();
+            let bytes = metadata.map_or(0, |it| it.len());
+            files.push(KeptFile { directory: directory.to_owned(), name, bytes, age });
         }
     }
     Ok(files)

@@ -184,7 +184,10 @@ impl DropUpload {
 
     /// Whether nothing has been written that a checkpoint could vouch for or refuse.
     pub fn is_blank(&self) -> bool {
-        self.file.size() == 0 && self.file.flaw().is_none() && !self.file.ends_a_job()
+        self.file.size() == 0
+            && self.file.flaw().is_none()
+            && !self.file.ends_a_job()
+            && !self.file.is_a_marker()
     }
 
     /// Whether a write now would wait for nothing but its own bytes to reach the local disk.

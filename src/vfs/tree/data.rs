@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tarnfs_base::error::{ErrorKind, Result, bail};
 use tarnfs_base::memory::memo_key;
 use tarnfs_table::{Contents, DerivedFile, Selection, Table, ViewOrigin};
-use tarnfs_view::render::{CsvStyle, Form};
+use tarnfs_view::render::{Form, TextStyle};
 use tarnfs_view::{Changes, View, ViewForm, ViewKind};
 
 use super::layout::DirectoryLayout;
@@ -221,7 +221,7 @@ impl DataDirectory {
         let file = OneFile::new(
             self.table.env().clone(),
             form,
-            CsvStyle::of(&table.description().properties)?,
+            TextStyle::of(table.description())?,
             layout.contents.schema.clone(),
             slices,
             modified_ms,

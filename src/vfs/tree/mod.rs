@@ -4,6 +4,7 @@
 //! file's node stands for fixed bytes: when a name's content changes, the name gets a new node.
 
 mod data;
+mod exchange;
 mod file;
 mod layout;
 mod node;
@@ -21,11 +22,13 @@ use tarnfs_view::ViewKind;
 
 pub use file::FileContent;
 pub use node::{Attributes, InboxArea, Node, NodeKind};
+pub use table::{LIST_FORMS, listed_forms};
 
 use self::file::StaticText;
 use self::node::Body;
 use self::stand_in::StandIn;
 use self::table::TableTree;
+use crate::vfs::inbox::Inboxes;
 use crate::warehouse::{OpenTable, Warehouse, WarehouseEntry};
 
 pub const CONTROL: &str = ".tarnfs";
@@ -41,12 +44,13 @@ type NodeList = Vec<(String, Node)>;
 
 pub struct Tree {
     warehouse: Arc<Warehouse>,
+    inboxes: Arc<Inboxes>,
     kind: ViewKind,
 }
 
 impl Tree {
-    pub fn new(warehouse: Arc<Warehouse>, kind: ViewKind) -> Self {
-        Self { warehouse, kind }
+    pub fn new(warehouse: Arc<Warehouse>, inboxes: Arc<Inboxes>, kind: ViewKind) -> Self {
+        Self { warehouse, inboxes, kind }
     }
 
     pub fn root(&self) -> Result<Node> {
@@ -54,7 +58,7 @@ impl Tree {
         Ok(self.place(Vec::new()))
     }
 
-    /// Reads metadata at most; it never merges or renders.
+    /// Reads metadata at most, and never merges or renders, except to make an outbox's next file.
     pub fn lookup(&self, parent: &Node, name: &str) -> Result<Option<Node>> {
         parent.noting(self.resolve(parent, name)).or_else(|error| {
             let stand_in = StandIn::for_name(parent, name, &error).ok_or_else(|| error.clone())?;
@@ -92,6 +96,12 @@ impl Tree {
             (Body::Refs | Body::AsOf | Body::Changes, Some(open)) => {
                 self.table(open).lookup(&parent.body, name)
             }
+            (Body::Receipts(directory), Some(open)) => directory.lookup(open, name),
+            // Shells and readers also ask for names that no outbox gives.
+            (Body::Outbox(_), _) if !name.starts_with('0') => Ok(None),
+            (Body::Outboxes | Body::Outbox(_), _) => {
+                Ok(self.list(parent)?.into_iter().find(|(listed, _)| listed == name).map(|it| it.1))
+            }
             _ => Ok(None),
         }
     }
@@ -116,6 +126,9 @@ impl Tree {
             (Body::Snapshots | Body::Refs | Body::AsOf | Body::Changes, Some(open)) => {
                 self.table(open).list(&directory.body)
             }
+            (Body::Outboxes, Some(open)) => exchange::outboxes(open),
+            (Body::Outbox(outbox), Some(open)) => return exchange::outbox_files(open, outbox),
+            (Body::Receipts(receipts), Some(open)) => receipts.list(open),
             _ => Ok(Vec::new()),
         })
     }
@@ -149,7 +162,7 @@ impl Tree {
     }
 
     fn table<'a>(&'a self, open: &'a Arc<OpenTable>) -> TableTree<'a> {
-        TableTree { warehouse: &self.warehouse, open, kind: self.kind }
+        TableTree { warehouse: &self.warehouse, state: self.inboxes.state(), open, kind: self.kind }
     }
 
     fn control_file(&self, name: &str) -> Option<Node> {

@@ -9,8 +9,10 @@ use xxhash_rust::xxh3::Xxh3;
 use tarnfs_base::error::{Result, bail};
 
 use super::data::DataDirectory;
+use super::exchange::ReceiptDirectory;
 use super::file::{FileContent, TreeFile};
 use super::stand_in::StandIn;
+use crate::outbox::Outbox;
 use crate::warehouse::OpenTable;
 
 #[derive(Clone)]
@@ -20,6 +22,8 @@ pub struct Node {
     pub(super) body: Body,
     /// See [`Node::outlives_commits`].
     lasting: bool,
+    /// Whether it is for those who may use the inbox, and not for every reader.
+    is_private: bool,
 }
 
 #[derive(Clone)]
@@ -33,6 +37,9 @@ pub(super) enum Body {
     AsOf,
     Changes,
     Area(InboxArea),
+    Outboxes,
+    Outbox(Outbox),
+    Receipts(ReceiptDirectory),
     Data(Arc<DataDirectory>),
     StandIn(Arc<StandIn>),
     File(Arc<dyn TreeFile>),
@@ -66,7 +73,26 @@ impl Node {
         // A place is one directory before and after it is found to be a table.
         let owner = table.filter(|_| !matches!(body, Body::Place(_))).map(|table| table.serial());
         (owner, identity).hash(&mut hasher);
-        Self { key: hasher.digest128(), table: table.cloned(), body, lasting: true }
+        Self {
+            key: hasher.digest128(),
+            table: table.cloned(),
+            body,
+            lasting: true,
+            is_private: false,
+        }
+    }
+
+    pub(super) fn private(self) -> Self {
+        Self { is_private: true, ..self }
+    }
+
+    pub fn is_private(&self) -> bool {
+        self.is_private
+    }
+
+    pub fn outbox(&self) -> Option<&Outbox> {
+        let Body::Outbox(outbox) = &self.body else { return None };
+        Some(outbox)
     }
 
     /// Marks a node whose name may come to mean another, so the kernel must not remember it.

@@ -15,7 +15,7 @@ use tarnfs_base::env::Env;
 use tarnfs_base::error::{Error, ErrorKind, Result, err};
 use tarnfs_base::memory::{Purpose, memo_key};
 use tarnfs_table::{Slice, scan};
-use tarnfs_view::render::{self, CsvStyle, Form};
+use tarnfs_view::render::{self, Form, TextStyle};
 
 use super::Attributes;
 use super::file::{FileContent, TreeFile};
@@ -26,7 +26,7 @@ memo_key!(RefusalKey(&'a str) => Error);
 pub struct OneFile {
     env: Arc<Env>,
     form: Form,
-    style: CsvStyle,
+    style: TextStyle,
     schema: SchemaRef,
     slices: Arc<[Arc<Slice>]>,
     modified_ms: i64,
@@ -37,13 +37,13 @@ impl OneFile {
     pub fn new(
         env: Arc<Env>,
         form: Form,
-        style: CsvStyle,
+        style: TextStyle,
         schema: SchemaRef,
         slices: Vec<Arc<Slice>>,
         modified_ms: i64,
     ) -> Result<Self> {
         let mut hasher = Xxh3::new();
-        (style, serde_json::to_string(schema.as_struct())?).hash(&mut hasher);
+        (&style, serde_json::to_string(schema.as_struct())?).hash(&mut hasher);
         for slice in &slices {
             (slice.id(), &slice.constants, slice.mapping.id()).hash(&mut hasher);
         }
@@ -72,7 +72,7 @@ impl OneFile {
             let rows = scan::all_rows(&self.env, self.slices.to_vec(), &self.schema);
             self.form.write(
                 &self.env,
-                self.style,
+                &self.style,
                 &self.schema,
                 rows,
                 &mut LimitedWriter { file, written: 0, limit: self.env.cache.capacity() },

@@ -1,14 +1,20 @@
 //! A table's directory, and the four beneath it that name snapshots.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use tarnfs_base::error::{ErrorKind, Result};
+use tarnfs_base::properties::SettingGroup;
+use tarnfs_input::INBOX_PREFIX;
 use tarnfs_table::{Selection, Snapshot, Table, TableFormat, snapshot_at};
+use tarnfs_view::render::Form;
 use tarnfs_view::{Changes, ViewKind};
 
 use super::data::{DataDirectory, ShownRows, Suffix};
+use super::exchange::{self, ReceiptDirectory};
 use super::node::{Body, InboxArea, Node};
 use super::{NodeList, reports, text_node};
+use crate::vfs::inbox::StateDirectory;
 use crate::warehouse::{OpenTable, Warehouse};
 
 const README: &str = "README";
@@ -25,8 +31,18 @@ const NAMES: [&str; 9] = [
     "snapshots",
 ];
 
+pub const LIST_FORMS: &str = "tarnfs.list-forms";
+
+/// The one-file forms of `current/` that a table lists, for clients that open only what they see.
+pub fn listed_forms(properties: &BTreeMap<String, String>) -> Result<BTreeSet<String>> {
+    let form = |suffix: &str| Form::from_suffix(suffix).map(|_| format!("current.{suffix}"));
+    let read = SettingGroup::new(properties, vec![String::new()]);
+    Ok(read.list(LIST_FORMS, "a list of csv, jsonl, parquet and xlsx", form)?.into_iter().collect())
+}
+
 pub struct TableTree<'a> {
     pub warehouse: &'a Warehouse,
+    pub state: &'a StateDirectory,
     pub open: &'a Arc<OpenTable>,
     pub kind: ViewKind,
 }
@@ -55,12 +71,26 @@ impl TableTree<'_> {
             Body::AsOf | Body::Changes => Ok(vec![(README.to_owned(), self.readme(directory))]),
             _ => {
                 // A table that cannot be read still lists the table.json that says why.
-                let reports =
-                    if self.open.table().is_ok() { &reports::NAMES[..] } else { &["table.json"] };
-                let entry = |name: &&str| {
-                    self.in_table(name).transpose().map(|node| Ok(((*name).to_owned(), node?)))
+                let table = self.open.table().ok();
+                let reports = if table.is_some() { &reports::NAMES[..] } else { &["table.json"] };
+                let properties = table.as_ref().map(|it| &it.description().properties);
+                let forms = properties.and_then(|it| listed_forms(it).ok()).unwrap_or_default();
+                let has_inbox_settings =
+                    properties.is_some_and(|it| it.keys().any(|key| key.starts_with(INBOX_PREFIX)));
+                let optional = ["outbox"]
+                    .into_iter()
+                    .filter(|_| table.is_some())
+                    .chain(has_inbox_settings.then_some("receipts"));
+                let entry = |name: &str| {
+                    self.in_table(name).transpose().map(|node| Ok((name.to_owned(), node?)))
                 };
-                NAMES.iter().chain(reports).filter_map(entry).collect()
+                let names = NAMES
+                    .iter()
+                    .chain(reports)
+                    .copied()
+                    .chain(optional)
+                    .chain(forms.iter().map(String::as_str));
+                names.filter_map(entry).collect()
             }
         }
     }
@@ -87,6 +117,18 @@ impl TableTree<'_> {
             "as-of" => Body::AsOf,
             "changes" => Body::Changes,
             "inbox" => Body::Area(InboxArea::Inbox),
+            // Nothing can be removed from a read-only mount, so nothing could be acknowledged.
+            "outbox"
+                if self.open.settings().read_only || exchange::outboxes(self.open)?.is_empty() =>
+            {
+                return Ok(None);
+            }
+            "outbox" => Body::Outboxes,
+            "receipts" => {
+                let receipts = self.state.receipts(self.open.path());
+                let body = Body::Receipts(ReceiptDirectory { receipts, is_top: true });
+                return Ok(Some(Node::new(Some(self.open), name, body).private()));
+            }
             "refs" => Body::Refs,
             "rejected" => Body::Area(InboxArea::Rejected),
             "snapshots" => Body::Snapshots,

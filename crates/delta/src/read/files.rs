@@ -12,6 +12,7 @@ use roaring::RoaringTreemap;
 use tarnfs_base::env::Env;
 use tarnfs_base::error::{Context, Result, bail, contain_panic};
 use tarnfs_base::memory::memo_key;
+use tarnfs_base::properties::Properties;
 use tarnfs_base::store::Location;
 use tarnfs_table::{ADOPTED, Contents, DeadRows, Level, Slice, SliceFile, WriterZone, level_value};
 
@@ -56,7 +57,8 @@ impl DeltaTable {
 
     /// The files of the version at a place in `versions`.
     pub(crate) fn files_at(&self, place: usize) -> Result<Arc<VersionFiles>> {
-        let named = self.definition.properties().time_zone()?.map(WriterZone::Named);
+        let named =
+            Properties::new(&self.description.properties).time_zone()?.map(WriterZone::Named);
         let keeps_stats = self.description.properties.contains_key(ADOPTED);
         let (memory, id) = (&self.env.memory, |at: usize| self.versions[at].id());
         memory.memo(&FilesKey(&id(place), named, keeps_stats), || {

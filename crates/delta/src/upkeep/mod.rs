@@ -33,7 +33,7 @@ impl Upkeep for DeltaHead {
     fn adopt(&self, request: &Adoption, dry_run: bool) -> Result<AdoptionReport> {
         self.commit(|table| {
             let report = table.adoption(request)?;
-            let mut properties = table.description.properties.clone();
+            let mut properties = table.definition.metadata.configuration.clone();
             // A new key takes no ordering column from the one before it.
             properties.retain(|key, _| request.key.is_none() || key != ORDERING);
             properties.extend(report.properties.clone());
@@ -123,7 +123,7 @@ impl DeltaTable {
     }
 
     fn tagging(&self, name: &str, id: Option<&str>) -> Result<Option<NewCommit>> {
-        let mut properties = self.description.properties.clone();
+        let mut properties = self.definition.metadata.configuration.clone();
         let former = properties.remove(&tags::property(name)).and_then(|id| id.parse().ok());
         properties.extend(id.map(|id| (tags::property(name), id.to_owned())));
         let mut commit = self.setting(properties)?;

@@ -45,7 +45,7 @@ impl DeltaTable {
             return Ok(self.definition.clone());
         }
         let schema = iceberg::spec::Schema::builder().with_fields(own.cloned()).build()?;
-        Ok(Arc::new(self.redefined(Some(&schema), self.description.properties.clone())?))
+        Ok(Arc::new(self.redefined(Some(&schema), self.definition.metadata.configuration.clone())?))
     }
 
     fn facts(&self, file: &DeltaFile, key: &[i32]) -> Result<WriterFacts> {
@@ -136,7 +136,7 @@ impl WriteBase for DeltaTable {
         let spec =
             PartitionSpec::builder(columns.declared.clone()).add_unbound_fields(fields)?.build()?;
         let (key, properties) =
-            (requirements::key_of(&self.definition)?, &self.description.properties);
+            (requirements::key_of(&self.definition)?, &self.definition.metadata.configuration);
         TableDefinition::of_properties(columns.declared.clone(), key, Arc::new(spec), properties)
     }
 

@@ -43,7 +43,7 @@ impl DeltaTable {
         let mut commit = NewCommit::new(self, operation);
         commit.note.commit = CommitNote::of(&change, self.note.commit.remembered_deletes.clone());
         commit.is_blind_append = operation == "WRITE" && self.description.key.is_empty();
-        let properties = || self.description.properties.clone();
+        let properties = || self.definition.metadata.configuration.clone();
         commit.definition =
             change.schema.as_ref().map(|it| self.redefined(Some(it), properties())).transpose()?;
         let table = commit.definition.as_ref().unwrap_or(&self.definition);

@@ -39,7 +39,9 @@ impl TableOutline {
     /// The decision is read first, so that the timeline has all that earlier ones did.
     fn read(env: &Env, root: &Location) -> Result<Self> {
         let last_decision = LastDecision::read(env, root)?;
-        let config = Config::read(env, root)?.with(&last_decision.decision.state.properties);
+        let config = Config::read(env, root)?
+            .with(&last_decision.decision.state.properties)
+            .with(&env.table_settings);
         config.check_supported()?;
         env.check_named(&config.timeline(root), root)?;
         env.check_named(&config.archive(root), root)?;

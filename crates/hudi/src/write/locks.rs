@@ -89,9 +89,9 @@ impl SharedLock {
                 table: required("hivemetastore.table")?,
             },
             LockKind::Zookeeper => {
-                let port = setting("zookeeper.port").unwrap_or("2181".to_owned());
+                // Hudi's lock has a setting `zookeeper.port`, and does not read it.
                 let with_port = |host: &str| {
-                    if host.contains(':') { host.to_owned() } else { format!("{host}:{port}") }
+                    if host.contains(':') { host.to_owned() } else { format!("{host}:2181") }
                 };
                 let servers = required("zookeeper.url")?
                     .split(',')

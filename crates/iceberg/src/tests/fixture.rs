@@ -61,7 +61,8 @@ fn env(
 ) -> Arc<Env> {
     let env = Arc::into_inner(Env::for_test(directory.path())).unwrap();
     let metrics = env.metrics.clone();
-    let store = backend.map_or(env.store, |(root, it)| Store::with_backend(metrics, root, it));
+    let store =
+        backend.map_or(env.store, |(root, it)| Store::with_backend(metrics, root, it).into());
     Arc::new(Env { store, clock, ..env })
 }
 

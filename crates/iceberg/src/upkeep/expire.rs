@@ -9,7 +9,7 @@ use iceberg::spec::SnapshotRef;
 use tarnfs_base::error::{Result, bail};
 use tarnfs_base::store::Location;
 use tarnfs_catalog::is_tarnfs_snapshot;
-use tarnfs_table::policy::MaintenancePolicy;
+use tarnfs_table::WriteBase;
 use tarnfs_table::{Expired, RetentionOverrides};
 
 use super::on_latest;
@@ -29,7 +29,7 @@ pub fn expire(
 ) -> Result<Expired> {
     for _ in 0..ATTEMPTS {
         let (verdict, mut unused) = on_latest(head, |table| {
-            MaintenancePolicy::read(table.metadata().properties())?.check_may_delete()?;
+            table.policy()?.check_may_delete()?;
             let verdict = judge(table, overrides)?;
             Unused::find(table, &verdict).map(|unused| (verdict, unused))
         })?;
@@ -61,7 +61,7 @@ fn plan(
     verdict: &ExpiryPlan,
 ) -> Result<(Vec<TableUpdate>, bool)> {
     let metadata = table.metadata();
-    MaintenancePolicy::read(metadata.properties())?.check_may_delete()?;
+    table.policy()?.check_may_delete()?;
     let now = judge(table, overrides)?;
     let still: HashSet<_> = now.snapshots.iter().collect();
     if !verdict.snapshots.iter().all(|id| still.contains(id))

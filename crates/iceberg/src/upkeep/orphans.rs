@@ -13,7 +13,7 @@ use iceberg::TableUpdate;
 use tarnfs_base::error::{Context, ErrorKind, Result, bail};
 use tarnfs_base::store::{Location, ObjectInfo};
 use tarnfs_catalog::MetadataVersion;
-use tarnfs_table::policy::MaintenancePolicy;
+use tarnfs_table::WriteBase;
 
 use super::reachable::{self, IfMissing, ReachableFiles};
 use crate::{IcebergTable, LAST_ORPHAN_SWEEP, TableHead};
@@ -30,7 +30,7 @@ pub fn remove_orphans(
     proceed: &dyn Fn(usize) -> Result<()>,
 ) -> Result<Vec<Location>> {
     let table = head.refresh()?;
-    let (env, policy) = (table.env(), MaintenancePolicy::read(table.metadata().properties())?);
+    let (env, policy) = (table.env(), table.policy()?);
     policy.check_may_delete()?;
     let age = policy.safe_orphan_age(older_than);
     let mut orphans = Orphans::list(&table, env.clock.ago_ms(age))?;

@@ -1,4 +1,4 @@
-//! Decides which snapshots and refs have expired. It reads nothing but metadata in memory.
+//! Decides which snapshots and refs have expired. It reads only metadata in memory, and outboxes' positions.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::time::Duration;
@@ -10,7 +10,7 @@ use iceberg::spec::{
 use tarnfs_base::clock::Clock;
 use tarnfs_base::error::Result;
 use tarnfs_table::policy::MaintenancePolicy;
-use tarnfs_table::{ExpiryBacklog, RetentionOverrides, Table};
+use tarnfs_table::{ExpiryBacklog, RetentionOverrides, Table, WriteBase};
 
 use crate::IcebergTable;
 
@@ -35,16 +35,24 @@ impl ExpiryPlan {
 pub fn judge(table: &IcebergTable, overrides: RetentionOverrides) -> Result<ExpiryPlan> {
     let rules = RetentionRules {
         metadata: table.metadata(),
-        policy: MaintenancePolicy::read(table.metadata().properties())?,
+        policy: table.policy()?,
         grace: table.description().grace()?,
         overrides,
         clock: &table.env().clock,
     };
-    Ok(rules.judge(table.references()))
+    let mut plan = rules.judge(table.references());
+    if !plan.snapshots.is_empty() {
+        let needed_ms = (table as &dyn WriteBase).needed_since_ms()?;
+        // The times that positions have are those of `Table::snapshots`, which rise strictly.
+        let needed = table.snapshots().iter().filter(|snapshot| snapshot.time_ms >= needed_ms);
+        let needed: HashSet<i64> = needed.filter_map(|snapshot| snapshot.id.parse().ok()).collect();
+        plan.snapshots.retain(|id| !needed.contains(id));
+    }
+    Ok(plan)
 }
 
 pub fn backlog(table: &IcebergTable) -> Result<ExpiryBacklog> {
-    let policy = MaintenancePolicy::read(table.metadata().properties())?;
+    let policy = table.policy()?;
     let plan = policy.may_delete.then(|| judge(table, RetentionOverrides::default()));
     let plan = plan.transpose()?.unwrap_or_default();
     let warning = warning(table, &policy);

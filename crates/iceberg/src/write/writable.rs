@@ -108,7 +108,7 @@ impl WriteBase for IcebergTable {
     fn rules(&self) -> Result<Arc<WriteRules>> {
         let metadata = self.metadata();
         let (text, read) =
-            (|key| metadata.properties().get(key), Properties::new(metadata.properties()));
+            (|key| metadata.properties().get(key), Properties::new(&self.description.properties));
         let target_file_bytes = read.at_least(1, "write.target-file-size-bytes")?;
         let retention_ms = read.at_least(0, "history.expire.max-snapshot-age-ms")?;
         Ok(Arc::new(WriteRules {

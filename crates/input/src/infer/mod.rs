@@ -33,7 +33,7 @@ pub fn infer(
     input: &Input,
     properties: &BTreeMap<String, String>,
 ) -> Result<Schema> {
-    let settings = InputSettings::parse(properties)?;
+    let settings = InputSettings::parse(properties, None)?;
     let held_bytes = limits::held_bytes(env.memory.limit());
     let expected = Arc::new(ExpectedColumns {
         names: Names::default(),
@@ -59,7 +59,7 @@ pub fn widened(
     target: &TargetTable,
     last_column_id: i32,
 ) -> Result<Option<Schema>> {
-    let expected = target.expected(env)?;
+    let expected = target.expected(env, input)?;
     if !expected.settings.auto_add {
         return Ok(None);
     }
@@ -94,8 +94,11 @@ fn new_columns(
     let (source, rules) = super::open(input, expected, Tz::UTC)?;
     let (ragged, rules) = (source.ragged, Arc::new(rules));
     let (shared_rules, shared) = (rules.clone(), expected.clone());
-    let work =
-        move |block: &RawBlock| shapes(block, &shared.names, &shared_rules, has_nanos).map(Some);
+    // A drop's bad rows are dealt with when it is read, and a sample for a new table must have none.
+    let work = move |block: &RawBlock| match block.malformed.first().filter(|_| known == 0) {
+        Some(row) => Err(row.error.clone()),
+        None => shapes(block, &shared.names, &shared_rules, has_nanos).map(Some),
+    };
     let (mut columns, mut declared_count) = (InferredMembers::default(), 0);
     for found in super::decode(env, source, work)? {
         let (found, declared) = found?;

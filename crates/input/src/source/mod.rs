@@ -5,6 +5,7 @@
 
 mod csv;
 mod debezium;
+mod declared;
 mod header;
 mod json;
 mod parquet;
@@ -17,15 +18,19 @@ use std::io::Read;
 use std::path::Path;
 use std::sync::Arc;
 
+use encoding_rs::{Encoding, UTF_8};
+use iceberg::spec::{NestedField, NestedFieldRef};
+
 use tarnfs_base::error::{Result, bail};
 use tarnfs_base::pipeline::ResultStream;
+use tarnfs_table::FileFormat;
 
 use self::text::{Compression, TextReader};
 use crate::block::RawBlock;
 use crate::names::Names;
 use crate::settings::InputSettings;
 use crate::value::MarkHint;
-use crate::{Input, limits};
+use crate::{BAD_ROWS_SUFFIX, Input, limits};
 
 /// What a format needs to know of the table. With no table, `names` is empty.
 pub struct ExpectedColumns {
@@ -48,6 +53,8 @@ pub struct InputSource {
     pub finish: Box<dyn FnOnce() -> Result<()> + Send>,
     /// Whether a later block may have columns that the first has not.
     pub ragged: bool,
+    /// The lines above the rows of delimited or fixed text, with their line ends.
+    pub head: Option<String>,
 }
 
 impl InputSource {
@@ -59,6 +66,7 @@ impl InputSource {
             mark_hint: MarkHint::None,
             finish: Box::new(|| Ok(())),
             ragged: false,
+            head: None,
         }
     }
 
@@ -78,37 +86,102 @@ enum InputFormat {
 
 const FORMATS: &str = "Parquet, CSV, TSV, JSON, JSON Lines or xlsx";
 
+/// The blocks have the table's names for their columns, though the formats see the file's.
 pub fn open(input: &Input, expected: &Arc<ExpectedColumns>) -> Result<InputSource> {
+    let dialect = expected.settings.dialect.clone();
+    if dialect.renames.is_empty() {
+        return open_as_named(input, expected);
+    }
+    let in_file = |field: &NestedFieldRef| {
+        Arc::new(NestedField {
+            name: dialect.file_name(&field.name).to_owned(),
+            ..(**field).clone()
+        })
+    };
+    let names = Names::new(&expected.names.fields.iter().map(in_file).collect::<Vec<_>>());
+    let (key, settings) = (expected.key.clone(), expected.settings.clone());
+    let source =
+        open_as_named(input, &Arc::new(ExpectedColumns { names, key, settings, ..**expected }))?;
+    let renamed = move |block: Result<RawBlock>| {
+        let mut block = block?;
+        block.columns.iter_mut().for_each(|it| it.name = dialect.table_name(&it.name).to_owned());
+        Ok(block)
+    };
+    let parts =
+        source.parts.map(move |part| Ok(Box::new(part?.map(renamed.clone())) as ResultStream<_>));
+    Ok(InputSource { parts: Box::new(parts), ..source })
+}
+
+fn open_as_named(input: &Input, expected: &Arc<ExpectedColumns>) -> Result<InputSource> {
     let stored_bytes = std::fs::metadata(&input.path)?.len();
     limits::check_expansion(stored_bytes, stored_bytes)?;
     let mut head = Vec::new();
     File::open(&input.path)?.take(8).read_to_end(&mut head)?;
-    let (named, compression) = by_name(&input.name)?;
+    let dialect = &expected.settings.dialect;
+    let (named, compression) = match dialect.format {
+        None => by_name(&input.name)?,
+        // Bad rows of these formats are kept as JSON.
+        Some(FileFormat::Parquet | FileFormat::Xlsx) if input.name.ends_with(BAD_ROWS_SUFFIX) => {
+            (None, None)
+        }
+        Some(FileFormat::Parquet) => (Some(InputFormat::Parquet), None),
+        Some(FileFormat::Xlsx) => (Some(InputFormat::Xlsx), None),
+        Some(FileFormat::Jsonl) => (Some(InputFormat::Json), None),
+        Some(FileFormat::Csv | FileFormat::Fixed) => (Some(InputFormat::Csv), None),
+    };
     let source = match named.or_else(|| by_magic(&head)) {
-        _ if stored_bytes == 0 => InputSource::empty(),
+        _ if stored_bytes == 0 && dialect.trailer.is_none() => InputSource::empty(),
         Some(InputFormat::Parquet) => {
             parquet::open(&input.path, stored_bytes, expected.held_bytes)?
         }
         Some(InputFormat::Xlsx) => xlsx::open(&input.path, stored_bytes, expected)?,
         format => {
             if by_magic(&head).is_some() {
-                bail!(Invalid, "it is Parquet or xlsx, but its name says text; rename it");
+                let says = if dialect.format.is_some() {
+                    "the inbox's format is text"
+                } else {
+                    "its name says text; rename it"
+                };
+                bail!(Invalid, "it is Parquet or xlsx, but {says}");
             }
             let compression = compression.or_else(|| Compression::by_magic(&head));
             let open =
                 |encoding| TextReader::open(&input.path, stored_bytes, compression, encoding);
-            let mut text = open(expected.settings.encoding)?;
-            let is_json = format == Some(InputFormat::Json)
-                || (format.is_none() && json::begins(text.fill(limits::PART_BYTES)?));
-            if let Some(stated) = expected.settings.encoding
-                && open(None)?.reads_as_utf8(stated, is_json)?
-            {
-                text = open(None)?;
-            }
-            if is_json { json::open(text, expected) } else { csv::open(text, format, expected)? }
+            open_text(open, format, expected)?
         }
     };
     Ok(InputSource { stored_bytes, ..source })
+}
+
+fn open_text(
+    open: impl Fn(Option<&'static Encoding>) -> Result<TextReader>,
+    format: Option<InputFormat>,
+    expected: &Arc<ExpectedColumns>,
+) -> Result<InputSource> {
+    let (dialect, mut encoding) = (&expected.settings.dialect, expected.settings.encoding);
+    let (mut text, is_declared) = (open(encoding)?, dialect.is_declared && dialect.is_text());
+    let is_json = format == Some(InputFormat::Json)
+        || (format.is_none() && !is_declared && json::begins(text.fill(limits::PART_BYTES)?));
+    if let Some(stated) = encoding.filter(|_| !text.has_mark)
+        && open(None)?.reads_as_utf8(stated, is_json)?
+    {
+        if dialect.encoding.is_some() {
+            bail!(
+                Invalid,
+                "the file looks like UTF-8, and the inbox takes {}; send it so, or as UTF-8 with a byte-order mark",
+                stated.name()
+            );
+        }
+        (text, encoding) = (open(None)?, None);
+    }
+    match (is_json, is_declared) {
+        (true, _) => Ok(json::open(text, expected)),
+        (_, false) => csv::open(text, format, expected),
+        _ if dialect.format == Some(FileFormat::Fixed) && !text.has_mark => {
+            declared::open(open(None)?, encoding.unwrap_or(UTF_8), expected)
+        }
+        _ => declared::open(text, UTF_8, expected),
+    }
 }
 
 /// An extension that names no format, as in `part-0.1` or `orders.2025`, leaves it to the bytes.
@@ -130,8 +203,9 @@ fn by_name(name: &str) -> Result<(Option<InputFormat>, Option<Compression>)> {
         Some("json" | "jsonl" | "ndjson") => Some(InputFormat::Json),
         Some(
             other @ ("xls" | "xlsb" | "ods" | "orc" | "avro" | "arrow" | "feather" | "xml" | "pdf"
-            | "zip" | "tar" | "tgz" | "bz2" | "xz" | "7z"),
+            | "tar" | "tgz" | "bz2" | "xz" | "7z"),
         ) => bail!(Invalid, "tarnfs does not read .{other} files; drop {FORMATS}"),
+        Some("zip") => bail!(Invalid, "tarnfs does not read .zip files here; unpack it"),
         _ => None,
     };
     Ok((format, compression))

@@ -38,6 +38,8 @@ pub struct TextReader {
     stored_bytes: u64,
     read_bytes: u64,
     transcoded: bool,
+    /// Whether it begins with a byte-order mark, which stands over any stated encoding.
+    pub has_mark: bool,
 }
 
 impl TextReader {
@@ -55,8 +57,8 @@ impl TextReader {
         };
         let mut mark = Vec::new();
         bytes.by_ref().take(3).read_to_end(&mut mark).map_err(unreadable)?;
-        let encoding = Encoding::for_bom(&mark).map(|(marked, _)| marked).or(encoding);
-        let encoding = encoding.filter(|encoding| *encoding != encoding_rs::UTF_8);
+        let marked = Encoding::for_bom(&mark).map(|(marked, _)| marked);
+        let encoding = marked.or(encoding).filter(|encoding| *encoding != encoding_rs::UTF_8);
         let reader = DecodeReaderBytesBuilder::new()
             .encoding(encoding)
             .utf8_passthru(true)
@@ -70,6 +72,7 @@ impl TextReader {
             stored_bytes,
             read_bytes: 0,
             transcoded: encoding.is_some(),
+            has_mark: marked.is_some(),
         })
     }
 
@@ -104,6 +107,10 @@ impl TextReader {
             self.ended = read < wanted;
             self.read_bytes += read as u64;
             limits::check_expansion(self.stored_bytes, self.read_bytes)?;
+            // DOS and mainframe transfers end a text file with Ctrl-Z.
+            if self.ended && self.buffer.pop_if(|last| *last == 0x1a).is_some() {
+                self.read_bytes -= 1;
+            }
         }
         Ok(&self.buffer)
     }
@@ -145,7 +152,7 @@ impl TextReader {
 
 /// Whole records, not yet checked to be text: that is left to the thread that decodes them.
 pub struct TextChunk {
-    bytes: Vec<u8>,
+    pub bytes: Vec<u8>,
     pub line: u64,
     pub is_first: bool,
     pub is_last: bool,
@@ -158,7 +165,7 @@ impl TextChunk {
             err!(
                 Invalid,
                 "line {}: {what}; save the file as UTF-8, or set the table property \
-                 tarnfs.encoding to its encoding, such as windows-1252",
+                 tarnfs.encoding, or the inbox's, to its encoding, such as windows-1252",
                 self.line + line_ends(before)
             )
         };

@@ -56,6 +56,7 @@ fn table(columns: &str) -> TestTable {
         transform_levels: vec!["ts_day".into()],
         properties: BTreeMap::new(),
         zone: Tz::UTC,
+        checks: Vec::new(),
     };
     TestTable { target, mode: DropMode::Upsert, levels: Vec::new() }
 }
@@ -89,7 +90,7 @@ impl TestTable {
         let directory = tempfile::tempdir().unwrap();
         let path = directory.path().join("spooled");
         std::fs::write(&path, bytes).unwrap();
-        let input = Input { path, name: name.into(), levels: self.levels.clone() };
+        let input = Input { levels: self.levels.clone(), ..Input::new(path, name.into()) };
         job(&Env::for_test(directory.path()), &input)
     }
 

@@ -25,6 +25,7 @@ pub enum ValueProblem {
     OpenOrder,
     OtherOrder,
     ShortYear,
+    OtherPattern,
     Counted,
     TimeOfDay,
     Offset,
@@ -70,6 +71,7 @@ impl ValueProblem {
             Self::OtherOrder => "has its day and month in the other order than tarnfs.date-order \
                 or the file's other dates; write 2025-01-31"
                 .into(),
+            Self::OtherPattern => "is not in the inbox's date-format or timestamp-format".into(),
             Self::ShortYear => "has a year of two digits; write all four".into(),
             Self::Counted => format!(
                 "is a number, not a {column}{}. If it counts from 1970, set the table property \

@@ -47,6 +47,16 @@ pub enum MarkHint {
     Dump,
 }
 
+impl MarkHint {
+    pub fn of_separator(separator: u8) -> Self {
+        match separator {
+            b';' => Self::Semicolons,
+            b',' => Self::Commas,
+            _ => Self::None,
+        }
+    }
+}
+
 pub struct ParsingRules {
     pub settings: InputSettings,
     pub zone: Tz,

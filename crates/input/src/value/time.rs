@@ -1,8 +1,10 @@
 //! Dates, times and timestamps for a column, in the table's time zone and never the daemon's.
 
 use arrow::datatypes::TimeUnit;
-use chrono::{DateTime, LocalResult, Offset, TimeZone};
+use chrono::{DateTime, LocalResult, Offset, TimeZone, Timelike};
 use chrono_tz::Tz;
+
+use tarnfs_table::TimePattern;
 
 use super::calendar::{self, Date, Time};
 use super::number::{self, Digits};
@@ -32,6 +34,32 @@ impl Moment {
     }
 
     pub fn parse(cell: Cell, rules: &ParsingRules) -> Result<Self, ValueProblem> {
+        match rules.settings.dialect.timestamp_format.as_ref() {
+            Some(pattern) if cell.kind == CellKind::Field => {
+                Self::patterned(cell.text, pattern, rules)
+            }
+            _ => Self::counted_or_written(cell, rules),
+        }
+    }
+
+    /// Under a pattern, the only other form that is read is ISO's, which a directory's name has.
+    fn patterned(
+        text: &str,
+        pattern: &TimePattern,
+        rules: &ParsingRules,
+    ) -> Result<Self, ValueProblem> {
+        match pattern.read(text.trim()) {
+            Some((time, offset)) if time.nanosecond() < SECOND_NANOS as u32 => {
+                Ok(Self { seconds: time.and_utc().timestamp(), nanos: time.nanosecond(), offset })
+            }
+            _ if text.as_bytes().get(..10).and_then(calendar::iso_date).is_some() => {
+                Self::written(text, rules)
+            }
+            _ => Err(ValueProblem::OtherPattern),
+        }
+    }
+
+    fn counted_or_written(cell: Cell, rules: &ParsingRules) -> Result<Self, ValueProblem> {
         let unit = rules.settings.epoch_unit.filter(|_| cell.kind != CellKind::SheetNumber);
         if let Some((unit, count)) = unit.zip(Digits::parse(cell.text.trim())) {
             let nanos = count.scaled((SECOND_NANOS / per_second(unit)).ilog10())?;
@@ -128,10 +156,15 @@ pub fn date(cell: Cell, rules: &ParsingRules) -> Result<i32, ValueProblem> {
     if let Some(days) = calendar::iso_date(cell.text.as_bytes()) {
         return Ok(days);
     }
-    // Eight digits are `20250115` even where other numbers count from 1970.
-    let moment = match cell.text.len() == 8 && number::all_digits(cell.text) {
-        true => Moment::written(cell.text, rules),
-        false => Moment::parse(cell, rules),
+    let moment = match &rules.settings.dialect.date_format {
+        Some(pattern) if cell.kind == CellKind::Field => {
+            Moment::patterned(cell.text, pattern, rules)
+        }
+        // Eight digits are `20250115` even where other numbers count from 1970.
+        _ if cell.text.len() == 8 && number::all_digits(cell.text) => {
+            Moment::written(cell.text, rules)
+        }
+        _ => Moment::counted_or_written(cell, rules),
     };
     moment?.date(rules.zone)
 }

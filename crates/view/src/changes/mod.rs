@@ -11,6 +11,8 @@ use std::fs::File;
 use std::hash::Hash;
 use std::sync::Arc;
 
+use arrow::array::{ArrayRef, RecordBatch, StringArray};
+use arrow::compute::filter_record_batch;
 use iceberg::spec::{Literal, NestedField, PrimitiveType, Schema, SchemaRef, Type};
 use xxhash_rust::xxh3::Xxh3;
 
@@ -19,11 +21,13 @@ use tarnfs_base::error::{Result, bail};
 use tarnfs_base::memory::Purpose;
 use tarnfs_table::parquet_file::{self, Batches, Mapping, RowFilter};
 use tarnfs_table::scan::{all_rows, live_rows};
-use tarnfs_table::{Contents, DerivedFile, Selection, Slice, SliceFile, Snapshot, Table};
+use tarnfs_table::{
+    Condition, Contents, DerivedFile, Selection, Slice, SliceFile, Snapshot, Table,
+};
 
 use self::net::{ChangeNetter, HELD_BYTES, INSERT};
 
-const OP: &str = "_op";
+pub const OP: &str = "_op";
 /// Above any table's ids, and below the range that Iceberg reserves.
 const OP_ID: i32 = i32::MAX - 1000;
 
@@ -34,6 +38,49 @@ pub struct Changes {
     table: Arc<dyn Table>,
     from: Option<Snapshot>,
     to: Snapshot,
+}
+
+/// A part of a table, whose changes are those of a table of its own. A row that leaves it is deleted.
+pub struct TablePart {
+    /// The columns that are read. They may be newer than the snapshots' own.
+    pub read: SchemaRef,
+    pub condition: Option<Condition>,
+    /// The places among those of the columns that it has.
+    pub columns: Vec<usize>,
+}
+
+impl TablePart {
+    fn cut(&self, rows: RecordBatch) -> Result<RecordBatch> {
+        let wanted = self.condition.as_ref().map(|it| it.evaluate(&rows)).transpose()?;
+        let rows = rows.project(&self.columns)?;
+        Ok(wanted.map_or(Ok(rows.clone()), |wanted| filter_record_batch(&rows, &wanted))?)
+    }
+
+    pub fn schema(&self) -> Result<SchemaRef> {
+        let fields = self.columns.iter().map(|at| self.read.as_struct().fields()[*at].clone());
+        Ok(Arc::new(Schema::builder().with_fields(fields).build()?))
+    }
+
+    /// Its rows among some slices.
+    pub fn rows(self: &Arc<Self>, env: &Arc<Env>, contents: &Contents) -> Batches {
+        let part = self.clone();
+        Box::new(
+            all_rows(env, contents.slices.clone(), &self.read).map(move |rows| part.cut(rows?)),
+        )
+    }
+}
+
+/// `_op`, and then some columns.
+pub fn with_operation(rows: &Schema) -> Result<SchemaRef> {
+    if rows.field_by_name_case_insensitive(OP).is_some() {
+        bail!(
+            Unsupported,
+            "the table has a column of its own named {OP}; rename it to read changes"
+        );
+    }
+    let op = Arc::new(NestedField::optional(OP_ID, OP, Type::Primitive(PrimitiveType::String)));
+    let fields = std::iter::once(op).chain(rows.as_struct().fields().iter().cloned());
+    Ok(Arc::new(Schema::builder().with_schema_id(rows.schema_id()).with_fields(fields).build()?))
 }
 
 impl Changes {
@@ -68,18 +115,7 @@ impl Changes {
 
     /// `_op`, then the later snapshot's columns.
     pub fn schema(&self) -> Result<SchemaRef> {
-        let rows = self.row_schema()?;
-        if rows.field_by_name_case_insensitive(OP).is_some() {
-            bail!(
-                Unsupported,
-                "the table has a column of its own named {OP}; rename it to read changes"
-            );
-        }
-        let op = Arc::new(NestedField::optional(OP_ID, OP, Type::Primitive(PrimitiveType::String)));
-        let fields = std::iter::once(op).chain(rows.as_struct().fields().iter().cloned());
-        Ok(Arc::new(
-            Schema::builder().with_schema_id(rows.schema_id()).with_fields(fields).build()?,
-        ))
+        with_operation(&*self.row_schema()?)
     }
 
     /// The changes as slices with no levels. Nothing is read until a slice is.
@@ -101,20 +137,30 @@ impl Changes {
 
     /// The rows, with [`Changes::schema`], in an order that [`DerivedFile::id`] fixes.
     pub fn rows(&self) -> Result<Batches> {
-        let schema = self.schema()?;
+        if self.from.is_none() {
+            return Ok(all_rows(&self.env, self.contents()?.slices, &self.schema()?));
+        }
+        let read = self.row_schema()?;
+        let columns = (0..read.as_struct().fields().len()).collect();
+        self.rows_of(&Arc::new(TablePart { read, condition: None, columns }))
+    }
+
+    /// The changes to a part of the table, with `_op` before its columns, which must be optional.
+    pub fn rows_of(&self, part: &Arc<TablePart>) -> Result<Batches> {
+        let columns = part.schema()?;
+        let schema = parquet_file::arrow_schema(&*with_operation(&columns)?)?;
         let Some(from) = &self.from else {
-            return Ok(all_rows(&self.env, self.contents()?.slices, &schema));
+            return Ok(Box::new(part.rows(&self.env, &*self.of(&self.to)?).map(move |rows| {
+                let rows = rows?;
+                let op: ArrayRef = Arc::new(StringArray::new_repeated(INSERT, rows.num_rows()));
+                Ok(RecordBatch::try_new(schema.clone(), [&[op], rows.columns()].concat())?)
+            })));
         };
-        let rows = self.row_schema()?;
-        let mut net = ChangeNetter::new(
-            &self.env,
-            parquet_file::arrow_schema(&schema)?,
-            self.key_columns(&rows),
-        )?;
+        let mut net = ChangeNetter::new(&self.env, schema, self.key_columns(&columns))?;
         for (before, after) in self.steps(from) {
             let (before, after) = (self.of(before)?, self.of(after)?);
-            self.subtract(&before, &after, &rows, &mut |batch| net.add(&batch, -1))?;
-            self.subtract(&after, &before, &rows, &mut |batch| net.add(&batch, 1))?;
+            self.subtract(&before, &after, &part.read, &mut |rows| net.add(&part.cut(rows)?, -1))?;
+            self.subtract(&after, &before, &part.read, &mut |rows| net.add(&part.cut(rows)?, 1))?;
         }
         // A replica may have a narrower key than these rows, under which an insert and a delete meet.
         let key = &self.table.description().key;
@@ -178,7 +224,7 @@ impl Changes {
         these: &Contents,
         those: &Contents,
         schema: &SchemaRef,
-        emit: &mut dyn FnMut(arrow::array::RecordBatch) -> Result<()>,
+        emit: &mut dyn FnMut(RecordBatch) -> Result<()>,
     ) -> Result<()> {
         let own = &with_own_levels(schema, these)?;
         let is_retyped = own.as_struct() != schema.as_struct();

@@ -1,5 +1,7 @@
 //! Rows as one file: the `.csv`, `.jsonl`, `.xlsx` and `.parquet` forms, and what `cat` prints.
 
+mod field;
+mod style;
 mod text;
 mod value;
 mod xlsx;
@@ -12,7 +14,8 @@ use tarnfs_base::env::Env;
 use tarnfs_base::error::Result;
 use tarnfs_table::parquet_file::{self, Batches};
 
-pub use text::{CsvStyle, LINE_END, csv_header, csv_rows, json_rows};
+pub use style::{LINE_END, TextStyle};
+pub use text::{csv_header, csv_rows, json_rows};
 pub use xlsx::check_fits;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -31,17 +34,23 @@ impl Form {
     pub fn write(
         self,
         env: &Env,
-        style: CsvStyle,
+        style: &TextStyle,
         schema: &Schema,
         batches: Batches,
         out: &mut (dyn Write + Send),
     ) -> Result<()> {
         match self {
             Self::Csv => {
-                out.write_all(csv_header(schema, style).as_bytes())?;
-                text::write_rows(env, batches, |batch| csv_rows(batch, style), out)
+                out.write_all(&csv_header(schema, style)?)?;
+                let rows = text::write_rows(env, batches, |batch| csv_rows(batch, style), out)?;
+                let trailer =
+                    style.dialect.trailer.as_ref().map(|it| it.spell(rows) + style.line_end());
+                Ok(out.write_all(&style.encode(trailer.unwrap_or_default())?)?)
             }
-            Self::Jsonl => text::write_rows(env, batches, json_rows, out),
+            Self::Jsonl => {
+                text::write_rows(env, batches, |batch| Ok(json_rows(batch)?.into_bytes()), out)
+                    .map(drop)
+            }
             Self::Parquet => parquet_file::write_all(out, schema, batches),
             Self::Xlsx => xlsx::write(env, schema, batches, out),
         }

@@ -137,7 +137,7 @@ fn a_copy_fetches_and_merges_ahead_everything_after_its_first_chunks() {
 #[test]
 fn a_page_larger_than_memory_is_merged_once() {
     let mut fixture = ViewFixture::new();
-    Arc::get_mut(&mut fixture.env).unwrap().memory = Memory::new(1 << 20);
+    Arc::get_mut(&mut fixture.env).unwrap().memory = Memory::new(1 << 20).into();
     let view = three_columns(&fixture, [0]);
     let reader = view.open().unwrap();
     let chunk = layout(&view).parts[1].range.clone();

@@ -10,8 +10,8 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use arrow::array::{Array, BinaryArray, RecordBatch, UInt64Array};
-use arrow::compute::take_record_batch;
+use arrow::array::{Array, BinaryArray, BooleanArray, RecordBatch, UInt64Array};
+use arrow::compute::{filter_record_batch, take_record_batch};
 use roaring::RoaringTreemap;
 
 use tarnfs_base::error::{Result, bail};
@@ -51,6 +51,14 @@ impl Folded {
     /// The stored rows, live or dead, that have the key of one of the new rows.
     pub fn stored_rows(&self, row: usize) -> &[Match] {
         &self.stored[self.stored_by_row[row].clone()]
+    }
+
+    /// Keeps only some of the new rows.
+    pub fn retain(&mut self, kept: &BooleanArray) -> Result<()> {
+        self.rows = filter_record_batch(&self.rows, kept)?;
+        self.stored_by_row =
+            kept.values().set_indices().map(|row| self.stored_by_row[row].clone()).collect();
+        Ok(())
     }
 }
 
@@ -191,8 +199,9 @@ impl<'a> Fold<'a> {
         };
         let ordering = rows.orderings.value(row);
         let has_ordering = || rows.ordering.is_some_and(|column| column.is_valid(row));
-        // An overwrite takes nothing from the table, and loses to nothing in it.
-        let afresh = reader.mode == DropMode::Overwrite && !key.changed;
+        let mode = reader.request.mode;
+        // These lose to nothing in the table, and an overwrite takes nothing from it either.
+        let afresh = mode.removes_others() && !key.changed;
         // An empty slice points nowhere, which makes a vectorised memcmp a hundred times slower.
         let is_stale = |than: &[u8]| !afresh && !than.is_empty() && ordering < than;
         match (rows.marks.deletes.value(row), key.live) {
@@ -207,8 +216,8 @@ impl<'a> Fold<'a> {
                     key.to_remember = later.or(Some(row));
                 }
             }
-            (false, None) if reader.mode == DropMode::Update => counts.unmatched += 1,
-            (false, Some(live)) if reader.mode == DropMode::Update => {
+            (false, None) if mode == DropMode::Update => counts.unmatched += 1,
+            (false, Some(live)) if mode == DropMode::Update => {
                 counts.updated += 1;
                 let keeps = self.keys.ordering.is_some_and(|place| rows.marks.lacks(row, place));
                 (key.live, key.changed) = (Some(if keeps { live } else { ordering }), true);
@@ -221,7 +230,7 @@ impl<'a> Fold<'a> {
                 let is_partial = rows.marks.is_partial(row);
                 // A whole row of the same stream has every value that a partial one left out.
                 key.partial.take_if(|partial| !is_partial && partial.0 == rows.marks.drop[row]);
-                if live.is_none() || afresh {
+                if live.is_none() || afresh && mode == DropMode::Overwrite {
                     sources.start(StartingRow::New);
                     if is_partial {
                         key.partial = Some(rows.marks.id(row));

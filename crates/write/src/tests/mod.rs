@@ -54,7 +54,7 @@ pub fn creation(schema: Schema, properties: &[(&str, &str)]) -> TableCreation {
 
 fn catalog(directory: &Path, memory: usize, threads: usize) -> (Arc<Env>, PathCatalog) {
     let env = Arc::into_inner(Env::for_test(directory)).unwrap();
-    let env = Arc::new(Env { memory: Memory::new(memory), threads, ..env });
+    let env = Arc::new(Env { memory: Memory::new(memory).into(), threads, ..env });
     (env.clone(), PathCatalog::new(env, Location::from_path(directory).unwrap()))
 }
 
@@ -90,7 +90,7 @@ impl WriteFixture {
             let path = self.directory.path().join(uuid::Uuid::new_v4().to_string());
             std::fs::write(&path, rows.iter().map(|row| format!("{row}\n")).collect::<String>())
                 .unwrap();
-            Input { path, name: "rows.jsonl".into(), levels: Vec::new() }
+            Input::new(path, "rows.jsonl".into())
         };
         let source = DropSource {
             id: uuid::Uuid::new_v4(),
@@ -99,6 +99,7 @@ impl WriteFixture {
             uid: 0,
         };
         DropRequest {
+            stated_rows: None,
             sources: vec![source],
             mode,
             inputs: files.into_iter().map(input).collect(),

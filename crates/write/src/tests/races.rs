@@ -239,7 +239,8 @@ fn a_directory_is_applied_once_however_it_is_retried_until_a_file_of_it_changes(
     let rows_after = |files: &[&DropRequest]| {
         let sources = files.iter().flat_map(|file| file.sources.clone()).collect();
         let inputs = files.iter().flat_map(|file| file.inputs.clone()).collect();
-        let request = DropRequest { sources, inputs, mode: DropMode::Upsert, retry: true };
+        let request =
+            DropRequest { sources, inputs, mode: DropMode::Upsert, retry: true, stated_rows: None };
         commit(&*fixture.head, &[request]).remove(0).unwrap();
         fixture.rows().len()
     };

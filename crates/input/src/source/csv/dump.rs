@@ -10,7 +10,7 @@ use tarnfs_base::error::Result;
 use super::fields::{CsvFields, Splitter};
 use crate::block::{CellKind, CellSpan};
 use crate::limits;
-use crate::settings::TextDialect;
+use tarnfs_table::TextDialect;
 
 /// The end of the last whole record in `text`, or 0.
 pub fn last_record_end(text: &[u8]) -> usize {

@@ -10,8 +10,9 @@ use tarnfs_base::error::{Result, bail};
 use super::dump;
 use crate::block::{CellKind, CellSpan};
 use crate::limits;
-use crate::settings::TextDialect;
+use crate::source::declared::split::first_of;
 use crate::source::text::line_ends;
+use tarnfs_table::TextDialect;
 
 /// How one file separates its fields and records.
 #[derive(Clone, Copy)]
@@ -170,23 +171,8 @@ pub fn is_quoted(text: &[u8], span: &CellSpan) -> bool {
     span.kind != CellKind::Null && text.get(span.end as usize) == Some(&b'"')
 }
 
-/// The first separator or line end from `at`. Fields are too short for `memchr` to repay its
-/// call, so this tests eight bytes at a time in a register.
+/// The first separator or line end from `at`.
 #[inline]
-fn field_end(text: &[u8], mut at: usize, separator: u8) -> usize {
-    const ONES: u64 = u64::from_ne_bytes([1; 8]);
-    while let Some(word) = text[at..].first_chunk().map(|bytes| u64::from_le_bytes(*bytes)) {
-        // Subtracting one borrows from a byte's top bit only if that byte, or a lower one, is 0.
-        let equal = |byte: u8| {
-            let difference = word ^ (ONES * u64::from(byte));
-            difference.wrapping_sub(ONES) & !difference
-        };
-        let found = (equal(separator) | equal(b'\n') | equal(b'\r')) & (ONES << 7);
-        if found != 0 {
-            return at + found.trailing_zeros() as usize / 8;
-        }
-        at += 8;
-    }
-    let is_end = |byte: &u8| [separator, b'\n', b'\r'].contains(byte);
-    text[at..].iter().position(is_end).map_or(text.len(), |found| at + found)
+fn field_end(text: &[u8], at: usize, separator: u8) -> usize {
+    first_of(text, at, [separator, b'\n', b'\r'])
 }

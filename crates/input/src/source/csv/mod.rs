@@ -4,7 +4,7 @@
 //! best header is used. The rest is cut at record ends into parts, which are split into blocks on
 //! several threads.
 
-mod dump;
+pub mod dump;
 mod dump_marks;
 mod fields;
 
@@ -21,10 +21,12 @@ use self::fields::{CsvFields, Splitter, Syntax, bytes, is_quoted};
 use super::header::{self, ColumnNames, HeaderCandidate, Score};
 use super::text::{TextChunk, TextReader};
 use super::{ExpectedColumns, InputFormat, InputSource, totals};
+use crate::bad_rows::BadRow;
 use crate::block::{CellKind, CellSpan, Cells, CellsBuilder, Lines, RawBlock, shown};
 use crate::limits;
-use crate::settings::TextDialect;
+use crate::names::Names;
 use crate::value::MarkHint;
+use tarnfs_table::TextDialect;
 
 /// What every part of one file shares.
 struct CsvLayout {
@@ -50,10 +52,11 @@ pub fn open(
     let (syntax, layout) = (layout.syntax, Arc::new(layout));
     let mark_hint = match syntax.separator {
         _ if syntax.dialect.is_dump() => MarkHint::Dump,
-        b';' if layout.header.names.len() > 1 => MarkHint::Semicolons,
-        b',' => MarkHint::Commas,
-        _ => MarkHint::None,
+        b';' if layout.header.names.len() == 1 => MarkHint::None,
+        separator => MarkHint::of_separator(separator),
     };
+    let line_end = if syntax.crlf { "\r\n" } else { "\n" };
+    let head = Some(format!("{}{line_end}", String::from_utf8_lossy(&layout.header_text)));
     // A file of only a header still says what its columns are.
     let mut bare = text.fill(1)?.is_empty().then(|| text.take(0));
     let shared = layout.clone();
@@ -66,7 +69,7 @@ pub fn open(
         Ok(stretch.map(|stretch| blocks(stretch, shared.clone())))
     });
     let finish = Box::new(move || layout.detector.as_ref().map_or(Ok(()), DumpDetector::finish));
-    Ok(InputSource { mark_hint, finish, ..InputSource::of(parts) })
+    Ok(InputSource { head, mark_hint, finish, ..InputSource::of(parts) })
 }
 
 /// The dialects and separators to try, the likeliest first. A table that takes dumps also takes
@@ -74,7 +77,7 @@ pub fn open(
 fn candidates(format: Option<InputFormat>, expected: &ExpectedColumns) -> Vec<(TextDialect, u8)> {
     let quoted =
         |separators: &[u8]| separators.iter().map(|s| (TextDialect::Rfc4180, *s)).collect();
-    match (expected.settings.dialect, expected.names.fields.len()) {
+    match (expected.settings.dialect.named, expected.names.fields.len()) {
         (None | Some(TextDialect::Rfc4180), _) if format == Some(InputFormat::Tsv) => {
             quoted(b"\t,;|")
         }
@@ -136,19 +139,34 @@ fn read_header(
     }
     let (header, table) =
         (ColumnNames::new(&sample.records, found, &expected.names, "line")?, &expected.names);
-    let detector = (expected.settings.dialect != Some(syntax.dialect)).then(|| {
+    let detector = (expected.settings.dialect.named != Some(syntax.dialect)).then(|| {
         let is_plain = start == 0 && !syntax.crlf;
         DumpDetector::new(syntax.separator, &header.names, &header_text, is_plain, table)
     });
-    let is_raw = |at: &usize| {
-        use PrimitiveType::{Binary, Fixed};
-        let of = table.field(&header.names[*at]).map(|field| &*field.field_type);
-        matches!(syntax.dialect, TextDialect::MysqlTab | TextDialect::MysqlBatch)
-            && matches!(of, Some(Type::Primitive(Binary | Fixed(_))))
-    };
+    let is_raw = |at: &usize| has_raw_bytes(Some(syntax.dialect), table, &header.names[*at]);
     let raw_bytes = (0..header.names.len()).filter(is_raw).collect();
     let block_rows = limits::block_rows(header.names.len().max(table.fields.len()));
     Ok(Some(CsvLayout { syntax, header, header_text, block_rows, detector, raw_bytes }))
+}
+
+/// Whether a column is one whose bytes MySQL writes raw, unless it is asked for digits.
+pub fn has_raw_bytes(dialect: Option<TextDialect>, table: &Names, name: &str) -> bool {
+    use PrimitiveType::{Binary, Fixed};
+    let of = table.field(name).map(|field| &*field.field_type);
+    dialect.is_some_and(TextDialect::is_mysql)
+        && matches!(of, Some(Type::Primitive(Binary | Fixed(_))))
+}
+
+/// Refuses a value of such a column, unless it is digits.
+pub fn check_digits(text: &str, line: u64, column: &str) -> Result<()> {
+    if !text.is_empty() && !text.starts_with("0x") {
+        let text = shown(text);
+        bail!(
+            Invalid,
+            "line {line}, column {column}: {text} is raw bytes; select the column as CONCAT('0x', HEX(c))"
+        );
+    }
+    Ok(())
 }
 
 impl Sample {
@@ -231,8 +249,9 @@ fn block(shared: &Arc<String>, splitter: &mut Splitter, layout: &CsvLayout) -> R
     let quotes_all = width > 1 && matches!(layout.header_text[..], [b'"', .., b'"']);
     let (mut lines, mut record) = (Vec::with_capacity(rows), CsvFields::default());
     let detector = layout.detector.as_ref().filter(|detector| detector.applies_to(text));
-    let mut evidence = DumpEvidence::default();
-    while lines.len() < layout.block_rows {
+    let (mut evidence, mut places, mut malformed) =
+        (DumpEvidence::default(), Vec::new(), Vec::new());
+    while lines.len() + malformed.len() < layout.block_rows {
         let start = splitter.at;
         if !splitter.next(text, &mut record).map_err(|error| layout.suggest_dialect(error))? {
             break;
@@ -266,9 +285,19 @@ fn block(shared: &Arc<String>, splitter: &mut Splitter, layout: &CsvLayout) -> R
         if let Some(detector) = detector {
             detector.inspect(text, written, &record, &mut evidence)?;
         }
-        if record.spans.len() != width {
-            fit(&mut record, written, &layout.header).map_err(|e| layout.suggest_dialect(e))?;
+        if record.spans.len() != width
+            && let Err(error) = fit(&mut record, written, &layout.header)
+        {
+            let error = layout.suggest_dialect(error);
+            // A last row with no line end was cut short, and more may be missing.
+            if splitter.at > text.len() {
+                return Err(error);
+            }
+            let text = String::from_utf8_lossy(written).into_owned();
+            malformed.push(BadRow { line: record.line, error, text });
+            continue;
         }
+        places.push(CellSpan::field(start..record.end));
         columns.iter_mut().zip(&record.spans).for_each(|(column, span)| column.push(*span));
         record.escaped.iter().for_each(|position| escaped[*position] = true);
         lines.push(record.line);
@@ -285,7 +314,8 @@ fn block(shared: &Arc<String>, splitter: &mut Splitter, layout: &CsvLayout) -> R
         }
     });
     let columns = layout.header.columns(cells.collect::<Result<_>>()?, &lines)?;
-    Ok(RawBlock { columns, rows, lines })
+    let written = Some(Cells { text: shared.clone(), spans: places });
+    Ok(RawBlock { columns, rows, lines, written, malformed })
 }
 
 impl CsvLayout {
@@ -309,8 +339,8 @@ impl CsvLayout {
                 let (line, name) = (lines.name(row), &self.header.names[position]);
                 err!(Invalid, "{line}, column {name}: {} {why}", shown(cell.text))
             };
-            if is_raw && !cell.text.is_empty() && !cell.text.starts_with("0x") {
-                return Err(refuse("is raw bytes; select the column as CONCAT('0x', HEX(c))"));
+            if is_raw {
+                check_digits(cell.text, lines.get(row), &self.header.names[position])?;
             }
             let value = if dialect.is_dump() {
                 dump::unescape(cell.text, dialect)

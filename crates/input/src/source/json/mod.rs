@@ -15,6 +15,7 @@ use self::records::{JsonRecord, Scanner};
 use super::debezium::Envelopes;
 use super::text::{TextChunk, TextReader};
 use super::{ExpectedColumns, InputSource};
+use crate::bad_rows::BadRow;
 use crate::block::{CellKind, CellsBuilder, Lines, RawBlock, RawColumn, RawValues, shown};
 use crate::limits;
 use crate::names::Names;
@@ -62,8 +63,14 @@ fn blocks(
         {
             let json = text.get(bytes).unwrap_or_default();
             limits::check_values(json).context(format_args!("line {line}"))?;
-            let object: JsonObject =
-                serde_json::from_str(json).map_err(|e| malformed(&e, json, line))?;
+            let object: JsonObject = match serde_json::from_str(json) {
+                Ok(object) => object,
+                Err(error) => {
+                    let error = malformed(&error, json, line);
+                    rows.malformed.push(BadRow { line, error, text: json.to_owned() });
+                    continue;
+                }
+            };
             let added = match envelopes.unwrap(&object, line, &mut rows) {
                 Ok(false)
                     if !in_array && whole_table::is_one(&object, is_alone, &expected.names) =>
@@ -77,7 +84,7 @@ fn blocks(
             };
             added.context(format_args!("line {line}"))?;
         }
-        Ok((!rows.lines.is_empty()).then(|| rows.finish()))
+        Ok((rows.lines.len() + rows.malformed.len() > 0).then(|| rows.finish()))
     })
 }
 
@@ -104,12 +111,20 @@ pub struct RowsBuilder<'a> {
     spelled: HashMap<String, usize>,
     canonical: HashMap<String, usize>,
     lines: Vec<u64>,
+    malformed: Vec<BadRow>,
 }
 
 impl<'a> RowsBuilder<'a> {
     fn new(names: &'a Names) -> Self {
         let (spelled, canonical) = Default::default();
-        Self { names, columns: Vec::new(), spelled, canonical, lines: Vec::new() }
+        Self {
+            names,
+            columns: Vec::new(),
+            spelled,
+            canonical,
+            lines: Vec::new(),
+            malformed: Vec::new(),
+        }
     }
 
     /// A long record may bring many new columns, each with a cell for every row before it.
@@ -159,6 +174,7 @@ impl<'a> RowsBuilder<'a> {
             cells.pad(rows, CellKind::Absent);
             RawColumn { name, values: RawValues::Text(cells.finish()) }
         });
-        RawBlock { columns: columns.collect(), rows, lines: Lines::listed("line", &self.lines) }
+        let block = RawBlock::new(columns.collect(), rows, Lines::listed("line", &self.lines));
+        RawBlock { malformed: self.malformed, ..block }
     }
 }

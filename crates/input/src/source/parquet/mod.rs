@@ -140,9 +140,5 @@ fn block(batch: &RecordBatch, metadata: &ArrowReaderMetadata, first_row: u64) ->
             _ => RawValues::Typed(array.clone()),
         },
     });
-    RawBlock {
-        columns: columns.collect(),
-        rows: batch.num_rows(),
-        lines: Lines::rows_from(first_row),
-    }
+    RawBlock::new(columns.collect(), batch.num_rows(), Lines::rows_from(first_row))
 }

@@ -192,5 +192,5 @@ fn block(rows: Vec<SheetRow>, header: &ColumnNames) -> Result<RawBlock> {
         column.pad(rows.len(), CellKind::Null);
         column.finish()
     });
-    Ok(RawBlock { columns: header.columns(cells.collect(), &lines)?, rows: rows.len(), lines })
+    Ok(RawBlock::new(header.columns(cells.collect(), &lines)?, rows.len(), lines))
 }

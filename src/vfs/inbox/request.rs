@@ -1,0 +1,80 @@
+//! What a complete drop asks of its table, under the settings of its entrance.
+
+use tarnfs_base::error::{Result, bail, err};
+use tarnfs_input::{CommitOn, DropMode, InboxSettings, Input};
+use tarnfs_table::DropSource;
+use tarnfs_write::DropRequest;
+
+use super::commit::{CompleteDrop, Completion};
+use super::item::Item;
+use super::{Inbox, names};
+
+impl Inbox {
+    /// A request with no inputs has nothing to commit.
+    pub(super) fn request(&self, drop: &CompleteDrop) -> Result<DropRequest> {
+        let called = |rest: &[String], file| [rest, &drop.beneath(file)].concat();
+        for file in &drop.files {
+            if let Some(flaw) = file.flaw() {
+                let rest = self.route(&drop.path).map_or(&[][..], |route| route.rest);
+                return Err(flaw.cause.context(called(rest, file).join("/")));
+            }
+        }
+        let version = match drop.needs_the_table() {
+            true => Some(self.table().any_head()?.last_seen()),
+            false => self.table().known_version(),
+        };
+        self.follow_settings();
+        let route = self.route(&drop.path).ok_or_else(|| err!(Invalid, "not in the inbox"))?;
+        let properties =
+            version.as_ref().map(|it| it.description().properties.clone()).unwrap_or_default();
+        let settings = InboxSettings::read(&properties, route.inbox)?;
+        let mut request = DropRequest::new(route.mode(&settings), Vec::new(), Vec::new());
+        match (&drop.completed_by, &drop.files[..]) {
+            (Completion::Markers(markers), [file]) => {
+                request.stated_rows = self.verify_markers(file, markers)?
+            }
+            (Completion::Upload, _) if settings.commit_on == CommitOn::Marker => {
+                bail!(Invalid, "the inbox came to need a marker while this file was being sent")
+            }
+            _ => {}
+        }
+        for file in &drop.files {
+            let (called, on_disk) = (called(route.rest, file), file.on_disk.lock().clone());
+            let (name, path, levels) =
+                (called.join("/"), self.disk_path(file), names::levels(&called));
+            let (id, sha256) = (on_disk.name.id, file.sha256(&path)?);
+            request.retry |= on_disk.was_tried;
+            request.sources.push(DropSource {
+                id,
+                name: name.clone(),
+                sha256,
+                uid: drop.sender.uid,
+            });
+            // A file with no bytes has no trailer, and none of the rows that a marker counts.
+            if file.size() == 0
+                && settings.dialect.trailer.is_none()
+                && request.stated_rows.unwrap_or(0) == 0
+            {
+                continue;
+            }
+            names::check_directories(request.mode, &called)?;
+            if request.mode == DropMode::Replace
+                && !levels.is_empty()
+                && matches!(drop.item, Item::File(_))
+            {
+                bail!(
+                    Invalid,
+                    "{name}: one partition's file would replace the whole table; drop its directory whole, by a rename"
+                );
+            }
+            let input =
+                Input { levels, inbox: route.inbox.map(str::to_owned), ..Input::new(path, name) };
+            request.inputs.extend(tarnfs_input::unpacked(
+                &self.shared.env,
+                input,
+                self.shared.state.limits.file,
+            )?);
+        }
+        Ok(request)
+    }
+}
