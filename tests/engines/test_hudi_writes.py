@@ -142,20 +142,17 @@ def test_spark_and_tarnfs_take_turns_on_sparks_table(tarnfs, warehouse, spark, t
     tarnfs("expire", path, "--older-than", "0s", "--retain-last", "2")
     assert len(list(path.glob(".hoodie/**/*commit"))) < 40
     check_snapshot(spark, path, ledger.rows())
-    assert spark.call(archived_commits, str(path)) > 10
+    assert spark.call(archived_commits, str(path), spark.library) > 10
     take_turns(tarnfs, spark, path, options, 2, ledger)
 
 
-def archived_commits(spark, path):
+def archived_commits(spark, path, library):
     """Has Hudi itself read the archive."""
-    spark.sql(f"CREATE TABLE t USING hudi LOCATION '{path}'")
-    try:
-        return spark.sql(
-            "CALL show_archived_commits(table => 't', limit => 1000, "
-            "start_ts => '2', end_ts => '3')"
-        ).count()
-    finally:
-        spark.sql("DROP TABLE t")
+    hudi, settings = spark._jvm.org.apache.hudi, spark._jsc.hadoopConfiguration()
+    if library != "hudi-0.12":
+        settings = hudi.hadoop.fs.HadoopFSUtils.getStorageConf(settings)
+    table = hudi.common.table.HoodieTableMetaClient.builder().setConf(settings).setBasePath(path)
+    return table.build().getArchivedTimeline().getCommitsTimeline().countInstants()
 
 
 def test_spark_writes_a_table_that_tarnfs_created_with_its_bloom_index(tarnfs, warehouse, spark):
