@@ -80,6 +80,21 @@ def test_a_checksum_is_verified_in_either_order(tarnfs, tool):
     assert table.lines() == EXTRACTED
 
 
+def test_a_second_marker_does_not_vouch_for_the_next_file(tarnfs):
+    table = exchange(tarnfs, *CORE)
+    listed = f"{'0' * 64}  other\n{hashlib.sha256(EXTRACT).hexdigest()} *a\na rows: 2\n"
+    assert table.send("core/a", EXTRACT) and table.send("core/a.sha256", listed)
+    assert table.send("core/a.done", "") and table.send("core/a", b"3\x01\x01\x01\x01\n")
+    assert table.lines() == EXTRACTED and os.listdir(table.path / "inbox/core") == ["a"]
+
+
+def test_declared_text_may_be_padded_as_old_systems_pad_it(tarnfs):
+    table = exchange(tarnfs, *settings("inbox", delimiter="|", trailer="T|{rows}"))
+    assert table.send("a.dat", "id|name|\r\n1|a|\r\n  \r\nT|0001   \r\n\x1a\x1a\r\n")
+    assert not table.send("b.dat", "id;name\n2;b\nT|1\n") and "delimiter" in table.reason("b.dat")
+    assert table.lines() == ["1,a,,"]
+
+
 def test_waiting_files_and_receipts_outlive_the_daemon(tarnfs, warehouse):
     table = exchange(tarnfs, *CORE, *settings("inbox.slow", commit_on="rename"))
     assert table.send("core/a.dat", EXTRACT) and table.send("slow/b.csv", "id\n3\n")
@@ -187,9 +202,13 @@ def test_a_replace_changes_exactly_the_difference(tarnfs, kind, mode):
 def test_only_a_stated_limit_lets_a_replace_empty_a_table(tarnfs, kind, key):
     table = exchange(tarnfs, "--format", kind, *settings("inbox", mode="replace"), key=key)
     assert table.send("a.csv", "id\n1\n2\n") and table.send("b.csv", "id\n2\n3\n")
-    assert table.send("blank.csv", "") and not table.send("c.csv", "id\n")
+    assert not table.send("c.csv", "id\n") and not table.send("changes.csv", "_op,id\ndelete,9\n")
+    (table.path / "inbox/parts").mkdir()
+    assert not table.send("parts/1.csv", "id\n1\n")
     assert table.lines() == ["2,,,", "3,,,"]
     tarnfs("alter", table.path, "set", "tarnfs.inbox.max-deletes=100%")
+    table.send("blank.csv", "")
+    assert len(table.lines()) == 2
     assert table.send("d.csv", "id\n") and table.lines() == []
 
 
@@ -309,5 +328,26 @@ def test_a_named_inbox_comes_and_goes_with_its_settings(tarnfs):
     assert table.send("a.csv", "id\n1\n2\n") and table.send("gone/a.csv", "id\n1\n")
     with pytest.raises(PermissionError):
         (table.path / "inbox/gone").rmdir()
+    assert not table.send("gone/b.csv", "id\nx\n")
     tarnfs("alter", table.path, "unset", "tarnfs.inbox.gone.mode")
-    assert not table.send("gone/a.csv", "id\n1\n") and table.lines() == ["2,,,"]
+    assert not table.send("gone/a.csv", "id\n1\n")
+    (table.path / "rejected/b.csv").write_text("id\n1\n")
+    with pytest.raises(OSError):
+        (table.path / "rejected/b.csv").rename(table.path / "inbox/b.csv")
+    assert "lost its settings" in table.reason("b.csv") and table.lines() == ["2,,,"]
+
+
+def test_a_cut_last_row_is_no_bad_row(tarnfs):
+    table = exchange(tarnfs, *settings("inbox", max_bad_rows=5))
+    assert not table.send("a.csv", "id,opened\n1,2025-01-01\n2,2025-0")
+    assert "cut short" in table.reason("a.csv") and table.lines() == []
+
+
+def test_the_same_bytes_in_another_partition_or_as_keys_are_no_duplicate(tarnfs):
+    table = exchange(tarnfs, *settings("inbox", duplicates="skip"), key="id,name")
+    for name in "ab":
+        (table.path / f"inbox/name={name}").mkdir()
+        assert table.send(f"name={name}/f.csv", "id\n1\n")
+    assert table.send("f.zip", zipped({"name=c/f.csv": "id\n1\n"}))
+    assert table.send("g.csv", "id,name\n2,d\n") and table.send("delete/g.csv", "id,name\n2,d\n")
+    assert table.lines() == ["1,a,,", "1,b,,", "1,c,,"]

@@ -84,7 +84,7 @@ def test_a_consumer_has_the_tables_rows_through_kills_compaction_and_expiry(
             tarnfs("compact", table.path)
         if step % 3 == 2:
             expire(tarnfs, table.path)
-        if chance.random() < 0.7 and not consume(is_disturbed=True):
+        if (step % 4 == 0 or chance.random() < 0.7) and not consume(is_disturbed=step % 4 > 0):
             assert replica == model
     while consume(is_disturbed=False):
         pass
@@ -166,6 +166,15 @@ def test_lag_shows_and_other_rows_need_a_reset(tarnfs):
         table.listed("o")[0].name == "0000000002.csv" and table.take("o") == b"_op,id\ninsert,3\n"
     )
     assert json.loads(tarnfs("outbox", table.path, "--json"))["outboxes"][0]["commits_behind"] == 0
+
+
+def test_a_column_that_was_dropped_and_added_again_needs_a_reset(tarnfs):
+    table = exchange(tarnfs, *settings("outbox.o", format="csv"))
+    assert table.send("a.csv", "id,name\n1,kept\n") and b"kept" in table.take("o")
+    tarnfs("alter", table.path, "drop-column", "name")
+    tarnfs("alter", table.path, "add-column", "name", "string")
+    with pytest.raises(OSError):
+        table.listed("o")
 
 
 def test_a_read_only_table_has_its_position_in_the_state_directory(tarnfs, warehouse):

@@ -126,6 +126,9 @@ impl Outbox {
         if position.needed.is_none() {
             return Ok(Some(next));
         }
+        let earlier = next.field_ids.clone().into_iter().filter(|_| from.is_some());
+        let next =
+            OutboxPosition { field_ids: earlier.chain(settings.field_ids()).collect(), ..next };
         let contents = base.contents(&Selection::Snapshot(to.id.clone()))?;
         let _memory =
             env.memory.reserve(Purpose::Changes, Slice::memory_to_stream(contents.slices.iter()));
@@ -159,10 +162,15 @@ impl Outbox {
         position: &OutboxPosition,
     ) -> Result<Option<&'a Snapshot>> {
         let Some(mark) = &position.acknowledged else { return Ok(None) };
+        // A column that was dropped and added again has lost the values that the consumer has.
+        let is_same =
+            |(name, id): (&String, &i32)| position.field_ids.get(name).is_none_or(|was| was == id);
+        let is_same =
+            position.selection == settings.selection && settings.field_ids().iter().all(is_same);
         let cause = match mark.find(table) {
-            Some(found) if position.selection == settings.selection => return Ok(Some(found)),
+            Some(found) if is_same => return Ok(Some(found)),
             _ if settings.is_full => return Ok(None),
-            Some(_) => "its `where` or `columns` has changed since its last file".to_owned(),
+            Some(_) => "its `where` or its columns have changed since its last file".to_owned(),
             None => format!("the snapshot {} of its last file has been removed", mark.id),
         };
         bail!(

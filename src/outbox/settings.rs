@@ -51,6 +51,17 @@ impl OutboxSettings {
         {
             bail!(Invalid, "{} is for csv and fixed", read.key(key));
         }
+        // The standard takes these names for windows-1252, which has characters that they lack.
+        let is_narrower = |label: &str| {
+            Some(!label.contains("1252") && dialect.encoding == Some(encoding_rs::WINDOWS_1252))
+        };
+        if read.get("encoding", "a name", is_narrower)? == Some(true) {
+            bail!(
+                Invalid,
+                "{} would be written as windows-1252; name that, or utf-8",
+                read.key("encoding")
+            );
+        }
         if dialect.encoding.is_some_and(|it| !it.is_ascii_compatible()) {
             bail!(Invalid, "{} can be read, but not written", read.key("encoding"));
         }
@@ -59,7 +70,12 @@ impl OutboxSettings {
 
     pub fn read(properties: &BTreeMap<String, String>, name: &str, table: &Schema) -> Result<Self> {
         let read = SettingGroup::new(properties, vec![format!("{OUTBOX_PREFIX}{name}.")]);
-        let (dialect, is_full) = Self::layout(&read)?;
+        let (mut dialect, is_full) = Self::layout(&read)?;
+        // An inbox with the same declared layout would read numbers by the table's mark.
+        if dialect.is_declared && dialect.dump().is_none() && dialect.has_decimal_comma.is_none() {
+            dialect.has_decimal_comma =
+                Dialect::decimal_comma(&SettingGroup::new(properties, vec!["tarnfs.".to_owned()]))?;
+        }
         let text = read.get("where", "a condition", |text| Some(text.to_owned()))?;
         let condition = text.as_ref().map(|text| Condition::parse(text, table)).transpose();
         let condition = condition.context(read.key("where"))?;
@@ -107,6 +123,17 @@ impl OutboxSettings {
         let style = TextStyle { dialect, zone, has_byte_order_mark: false };
         let selection = format!("{stated:?} {}", text.unwrap_or_default());
         Ok(Self { is_full, part, selection, style, schema, places })
+    }
+
+    /// The field id of each column that is given or tested, by its name.
+    pub fn field_ids(&self) -> BTreeMap<String, i32> {
+        self.part
+            .read
+            .as_struct()
+            .fields()
+            .iter()
+            .map(|field| (field.name.clone(), field.id))
+            .collect()
     }
 
     fn form(&self) -> (Form, &'static str) {

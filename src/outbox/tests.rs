@@ -15,9 +15,9 @@ use tarnfs_table::parquet_file;
 use super::OutboxSettings;
 use crate::define::parse_columns;
 
-const COLUMNS: &str = "id int, a string, n decimal(9,2), d date, t timestamptz, b binary, z string";
+const COLUMNS: &str = "id int, a string, n decimal(9,3), d date, t timestamptz, b binary, z string";
 /// Each has settings between spaces. One that begins with `+` can hold every text.
-const DIALECTS: [&str; 16] = [
+const DIALECTS: [&str; 18] = [
     "+format=csv",
     "+dialect=pg-text",
     "+dialect=mysql-tab header=false columns=id,a,n,d,t,b,z",
@@ -33,6 +33,8 @@ const DIALECTS: [&str; 16] = [
     "encoding=windows-1252 null=- timestamp-format=%d.%m.%Y_%H:%M:%S%.f%z",
     "format=fixed widths=3,9,10,10,27,6,9 encoding=gbk trailer=T{rows}",
     r"format=fixed widths=3,9,10,8,27,6,9 null=\N date-format=%Y%m%d line-end=crlf",
+    "+delimiter=; decimal-mark=comma",
+    "+delimiter=; decimal-mark=point",
     "+format=jsonl rename=key:id",
 ];
 const PIECES: [&str; 22] = [
@@ -62,7 +64,7 @@ fn random_rows(random: &mut Rng, schema: arrow::datatypes::SchemaRef) -> RecordB
                 .iter()
                 .map(|it| it.map(i128::from))
                 .collect::<Decimal128Array>()
-                .with_precision_and_scale(9, 2)
+                .with_precision_and_scale(9, 3)
                 .unwrap(),
         ),
         Arc::new(days.iter().map(|it| it.map(|it| it as i32)).collect::<Date32Array>()),

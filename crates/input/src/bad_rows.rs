@@ -47,11 +47,14 @@ pub struct SiftedBlock {
     good: Option<InputRows>,
     bad: Vec<BadRow>,
     records: usize,
+    /// Whether the file's last row is bad and has no line end, as when the file was cut short in it.
+    may_be_cut: bool,
 }
 
 /// Binds a block's good rows, and finds the others. It stops looking once it has found `enough`.
 pub fn sift(binder: &Binder, block: &RawBlock, enough: usize) -> Result<SiftedBlock> {
     let (mut bad, records) = (block.malformed.clone(), block.rows + block.malformed.len());
+    let mut may_be_cut = false;
     let good = match binder.bind(block) {
         Err(BindFault::Row(_)) => {
             let (mut rows, all) = (Vec::new(), Vec::from_iter(0..block.rows));
@@ -60,6 +63,9 @@ pub fn sift(binder: &Binder, block: &RawBlock, enough: usize) -> Result<SiftedBl
                 let (line, error) = (block.lines.get(*row), error.clone());
                 bad.push(BadRow { line, error, text: written(block, *row)? });
             }
+            let last = block.written.as_ref().zip(rows.last());
+            may_be_cut =
+                last.is_some_and(|(all, (row, _))| all.spans[*row].end as usize == all.text.len());
             bad.sort_by_key(|row| row.line);
             let is_good = |row: &usize| rows.binary_search_by_key(row, |(bad, _)| *bad).is_err();
             let good: Vec<_> = all.into_iter().filter(is_good).collect();
@@ -67,7 +73,7 @@ pub fn sift(binder: &Binder, block: &RawBlock, enough: usize) -> Result<SiftedBl
         }
         bound => bound,
     };
-    Ok(SiftedBlock { good: good.map_err(BindFault::into_error)?, bad, records })
+    Ok(SiftedBlock { good: good.map_err(BindFault::into_error)?, bad, records, may_be_cut })
 }
 
 fn halve(
@@ -165,6 +171,14 @@ impl BadRowFilter {
                 if bad.len() >= self.enough() || bytes > limits::BAD_ROW_BYTES {
                     blocks = None;
                     return Err(self.refusal(&bad, "at least "));
+                }
+                if block.may_be_cut && bad.len() <= self.most_at_any_size() {
+                    blocks = None;
+                    return Err(err!(
+                        Invalid,
+                        "{}\nThe last row has no line end, so the file may be cut short",
+                        faults(&bad)
+                    ));
                 }
                 if block.good.is_some() && bad.len() <= self.most_at_any_size() {
                     return Ok(block.good);

@@ -169,6 +169,10 @@ impl Binder {
         let (arrays, present) = columns.unzip();
         let batch = RecordBatch::try_new(self.schema.clone(), arrays)?;
         let RowActions { deletes, kept } = self.actions(block).map_err(BindFault::of_row)?;
+        if self.mode == DropMode::Replace && kept.is_some() {
+            let why = "a file of changes is not the whole table, so it cannot replace it";
+            return Err(err!(Invalid, "{}: {why}", block.lines.name(0)).into());
+        }
         let change_ids = changes::change_ids(block);
         let mut rows =
             InputRows { batch, present, deletes, change_ids, lines: block.lines.clone() };

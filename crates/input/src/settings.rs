@@ -122,6 +122,10 @@ impl InboxSettings {
                 "{limit} cannot go with {mode}, which would delete the stored row for each bad one"
             );
         }
+        let names_mode = read.is_own("mode") && !settings.mode.removes_others() && name.is_some();
+        if read.is_own("max-deletes") && (names_mode || matches!(name, Some("update" | "delete"))) {
+            bail!(Invalid, "{} limits only a replace or an overwrite", read.key("max-deletes"));
+        }
         Ok(settings)
     }
 }
@@ -146,7 +150,7 @@ impl InputSettings {
         let InboxSettings { dialect, max_bad_rows, .. } = InboxSettings::read(properties, inbox)?;
         let read = SettingGroup::new(properties, vec!["tarnfs.".to_owned()]);
         let orders = [("dmy", DateOrder::DayFirst), ("mdy", DateOrder::MonthFirst)];
-        let marks = [("point", DecimalMark::Point), ("comma", DecimalMark::Comma)];
+        let has_comma = dialect.has_decimal_comma.or(Dialect::decimal_comma(&read)?);
         let units = [("s", Second), ("ms", Millisecond), ("us", Microsecond), ("ns", Nanosecond)];
         let encoding = read.get("encoding", "a name such as windows-1252", |label| {
             Encoding::for_label_no_replacement(label.as_bytes())
@@ -156,7 +160,8 @@ impl InputSettings {
             dialect,
             max_bad_rows,
             date_order: read.choice("date-order", &orders)?,
-            decimal_mark: read.choice("decimal-mark", &marks)?,
+            decimal_mark: has_comma
+                .map(|it| if it { DecimalMark::Comma } else { DecimalMark::Point }),
             epoch_unit: read.choice("epoch-unit", &units)?,
             auto_add: read
                 .choice("schema.auto-add", &[("true", true), ("false", false)])?

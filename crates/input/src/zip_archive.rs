@@ -55,7 +55,9 @@ fn unpack(env: &Env, archive: &Input, most_bytes: u64) -> Result<Vec<Input>> {
         }
         let copy = Arc::new(copy.into_temp_path());
         let input = Input::new(copy.to_path_buf(), format!("{}/{name}", archive.name));
-        let (levels, inbox) = (archive.levels.clone(), archive.inbox.clone());
+        let own = name.rsplit(['/', '\\']).skip(1).filter_map(tarnfs_table::parse_level);
+        let (levels, inbox) =
+            (archive.levels.iter().cloned().chain(own).collect(), archive.inbox.clone());
         members.push(Input { levels, inbox, temporary: Some(copy), ..input });
     }
     members.sort_by(|a, b| a.name.cmp(&b.name));

@@ -8,7 +8,7 @@ use encoding_rs::Encoding;
 use tarnfs_base::error::{Result, bail, err};
 use tarnfs_base::properties::SettingGroup;
 
-pub const DIALECT_KEYS: [&str; 16] = [
+pub const DIALECT_KEYS: [&str; 17] = [
     "format",
     "dialect",
     "rename",
@@ -17,6 +17,7 @@ pub const DIALECT_KEYS: [&str; 16] = [
     "line-end",
     "date-format",
     "timestamp-format",
+    "decimal-mark",
     "header",
     "widths",
     "delimiter",
@@ -27,7 +28,7 @@ pub const DIALECT_KEYS: [&str; 16] = [
     "trailer",
 ];
 /// Those that state how text is cut into rows and fields, so that none of that is guessed.
-const LAYOUT_KEYS: &[&str] = DIALECT_KEYS.split_at(8).1;
+const LAYOUT_KEYS: &[&str] = DIALECT_KEYS.split_at(9).1;
 const MAX_SKIPPED_LINES: usize = 1000;
 const MAX_RECORD_WIDTH: usize = 1 << 20;
 
@@ -86,6 +87,7 @@ pub struct Dialect {
     pub line_end: Option<&'static str>,
     pub date_format: Option<TimePattern>,
     pub timestamp_format: Option<TimePattern>,
+    pub has_decimal_comma: Option<bool>,
     pub skip_lines: usize,
     pub trailer: Option<Trailer>,
 }
@@ -120,6 +122,7 @@ impl Dialect {
             line_end: None,
             date_format: None,
             timestamp_format: None,
+            has_decimal_comma: None,
             skip_lines: 0,
             trailer: None,
         }
@@ -179,8 +182,13 @@ impl Dialect {
             line_end: settings.choice("line-end", &[("lf", "\n"), ("crlf", "\r\n")])?,
             date_format: pattern("date-format")?,
             timestamp_format: pattern("timestamp-format")?,
+            has_decimal_comma: Self::decimal_comma(settings)?,
             skip_lines: settings.get("skip-lines", "a number up to 1000", few)?.unwrap_or(0),
-            trailer: settings.get("trailer", "one line, such as T|{rows}", Trailer::new)?,
+            trailer: settings.get(
+                "trailer",
+                "a line with {rows} or no braces, such as T|{rows}",
+                Trailer::new,
+            )?,
             ..base
         };
         dialect.check(settings)?;
@@ -188,10 +196,15 @@ impl Dialect {
         Ok(Self { escape: dialect.escape.filter(|it| Some(*it) != dialect.quote), ..dialect })
     }
 
+    pub fn decimal_comma(settings: &SettingGroup) -> Result<Option<bool>> {
+        settings.choice("decimal-mark", &[("point", false), ("comma", true)])
+    }
+
     /// Refuses settings that contradict each other.
     fn check(&self, settings: &SettingGroup) -> Result<()> {
         let (key, is_fixed) = (|name| settings.key(name), self.format == Some(FileFormat::Fixed));
-        let mut text_keys = LAYOUT_KEYS.iter().chain(&["date-format", "timestamp-format"]);
+        let mut text_keys =
+            LAYOUT_KEYS.iter().chain(&["date-format", "timestamp-format", "decimal-mark"]);
         if !self.is_text()
             && let Some(name) = text_keys.find(|name| settings.is_own(name))
         {

@@ -29,6 +29,8 @@ pub struct OutboxPosition {
     pub needed: Option<SnapshotMark>,
     /// The settings that chose the rows and columns that the consumer has.
     pub selection: String,
+    /// The field id that each column's name has had in its files.
+    pub field_ids: BTreeMap<String, i32>,
 }
 
 /// A file that has been offered, and not yet removed.

@@ -27,17 +27,18 @@ impl DropRequest {
     /// The outcome of a drop that its inbox skips, since retained history has its files.
     pub(crate) fn as_duplicate(&self, base: &dyn WriteBase) -> Result<Option<DropOutcome>> {
         let policy = self.settings(base)?.duplicates;
-        if policy == OnDuplicate::Apply {
+        // A file of keys may have the bytes of the file that inserted them.
+        if policy == OnDuplicate::Apply || self.mode == DropMode::Delete {
             return Ok(None);
         }
         let mut history = HashMap::new();
         for snapshot in base.snapshots() {
             history.extend(
-                snapshot.sources.iter().map(|source| (&*source.sha256, (source, snapshot))),
+                snapshot.sources.iter().map(|source| (content(source), (source, snapshot))),
             );
         }
         let mut files = self.sources.iter().filter(|source| source.sha256 != EMPTY_SHA256);
-        let known = |file: &DropSource| history.get(&*file.sha256);
+        let known = |file: &DropSource| history.get(&content(file));
         let Some((file, (earlier, snapshot))) = files.clone().find_map(|it| Some((it, known(it)?)))
         else {
             return Ok(None);
@@ -63,6 +64,12 @@ impl DropRequest {
             snapshot.name()
         )
     }
+}
+
+/// All that decides a file's rows: its bytes, and the `column=value` directories above it.
+fn content(file: &DropSource) -> String {
+    let levels = file.name.rsplit('/').skip(1).filter(|name| name.contains('='));
+    levels.chain([&*file.sha256]).collect::<Vec<_>>().join("/")
 }
 
 /// Refuses a replace or an overwrite that deletes more than its inbox allows.

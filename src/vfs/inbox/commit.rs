@@ -125,7 +125,10 @@ impl Inbox {
             drop.all_files().for_each(|file| parent.linger(Item::File(file.clone()), sender));
             return Ok(Some(drop));
         }
-        if file.is_held() {
+        if file.is_a_marker() && parent.is_late_marker(&file.label.name()) {
+            self.discard(file)?;
+            parent.linger(Item::File(file.clone()), sender);
+        } else if file.is_held() {
             let awaited =
                 if parent.commit_on() == CommitOn::Marker { "a marker" } else { "a rename" };
             self.receipt_for_wait(

@@ -8,7 +8,10 @@ use tarnfs_input::{CommitOn, DropMode, InboxSettings};
 use tarnfs_table::Table;
 
 use super::item::{InboxDirectory, Item, ItemEntry};
-use super::{Inbox, names};
+use super::{Inbox, names, state};
+
+/// The directory on disk that has an entry for each inbox that has ever been named.
+const NAMED: &str = "named";
 
 /// Where a path beneath `inbox/` leads.
 pub struct Route<'a> {
@@ -43,6 +46,11 @@ impl Inbox {
         }
     }
 
+    /// Whether an inbox has ever had this name. Its files must not be read by other settings.
+    pub(super) fn was_named(&self, name: &str) -> bool {
+        self.root.join(NAMED).join(name).exists()
+    }
+
     pub(super) fn commit_on(&self, path: &[String]) -> CommitOn {
         match self.route(path).and_then(|route| self.incoming.child(route.inbox?)) {
             Some(Item::Directory(entrance)) => entrance.commit_on(),
@@ -70,6 +78,9 @@ impl Inbox {
             |name| InboxSettings::read(properties, name).map(|it| it.commit_on).unwrap_or_default();
         self.incoming.set_entrance(Some(commit_on(None)));
         let mut standing = InboxSettings::names(properties);
+        for name in standing.iter().filter(|name| !self.was_named(name)) {
+            state::create_private(&self.root.join(NAMED).join(name)).ok();
+        }
         standing.extend([names::UPDATE, names::DELETE].map(str::to_owned));
         for name in &standing {
             let label = ItemEntry::new(Some(&self.incoming), name, self.incoming.label.uid);
@@ -85,7 +96,7 @@ impl Inbox {
                 && !standing.contains(&name)
             {
                 former.set_entrance(None);
-                // Its sender must not go on dropping files that would now be read by other settings.
+
                 if std::fs::remove_dir(self.disk_directory(&item.path())).is_ok()
                     || former.is_empty()
                 {

@@ -26,6 +26,14 @@ impl InboxDirectory {
         self.commit_on() == CommitOn::Marker && self.takes_drops()
     }
 
+    /// Whether a marker comes just after another of its file's has been used. It must not be left
+    /// to vouch for the next file of that name.
+    pub(super) fn is_late_marker(&self, name: &str) -> bool {
+        let was_used =
+            |file: &str| SUFFIXES.iter().any(|it| self.was_just_committed(&format!("{file}{it}")));
+        marked(name).is_some_and(was_used)
+    }
+
     fn kept_file(&self, name: &str) -> Option<Arc<DropFile>> {
         match self.child(name)? {
             Item::File(file) if file.is_kept() => Some(file),
@@ -80,20 +88,21 @@ impl Inbox {
         let bytes = fs::read(self.disk_path(marker))?;
         let text = encoding_rs::UTF_8.decode(&bytes).0.to_lowercase();
         let (mut rows, mut has_checksum, path) = (None, false, self.disk_path(file));
-        for line in text
+        let lines = text
             .lines()
-            .map(|line| line.trim_matches(|it: char| it.is_whitespace() || it == '\x1a'))
-        {
-            if let Some((_, count)) = line.split_once('=').filter(|(name, _)| name.trim() == "rows")
-            {
-                rows = Some(
-                    count
-                        .trim()
-                        .parse()
-                        .map_err(|_| err!(Invalid, "{line:.80?} is not a count of rows"))?,
-                );
-            }
-            let Some(stated) = checksum(line) else { continue };
+            .map(|line| line.trim_matches(|it: char| it.is_whitespace() || it == '\x1a'));
+        // A list of several files' checksums is searched for this one's.
+        let (is_list, own) =
+            (lines.clone().filter_map(checksum).count() > 1, file.label.name().to_lowercase());
+        let names_it = |line: &str| {
+            line.split([' ', '*', '/', '(', ')']).any(|word| word == own)
+                || line.ends_with(&format!(" {own}"))
+        };
+        let has_own_line = lines.clone().any(|line| checksum(line).is_some() && names_it(line));
+        for line in lines {
+            rows = count(line)?.or(rows);
+            let is_own = !(is_list && has_own_line) || names_it(line);
+            let Some(stated) = checksum(line).filter(|_| is_own) else { continue };
             let found =
                 if stated.len() == 64 { file.sha256(&path)? } else { md5(File::open(&path)?)? };
             if found != stated {
@@ -111,6 +120,16 @@ impl Inbox {
         }
         Ok(rows)
     }
+}
+
+/// The N of `rows=N` or `rows: N`, at the start of a line or after a space.
+fn count(line: &str) -> Result<Option<u64>> {
+    let after = line.strip_prefix("rows").or(line.split_once(" rows").map(|(_, after)| after));
+    let Some(stated) = after.and_then(|it| it.trim_start().strip_prefix(['=', ':'])) else {
+        return Ok(None);
+    };
+    let digits = stated.split_whitespace().next().unwrap_or_default();
+    digits.parse().map(Some).map_err(|_| err!(Invalid, "{line:.80?} is not a count of rows"))
 }
 
 /// The digits come first, or last in the form `MD5 (NAME) = DIGITS`.

@@ -28,6 +28,14 @@ impl Inbox {
         let properties =
             version.as_ref().map(|it| it.description().properties.clone()).unwrap_or_default();
         let settings = InboxSettings::read(&properties, route.inbox)?;
+        if let (None, [name, _, ..]) = (route.inbox, route.rest)
+            && self.was_named(name)
+        {
+            bail!(
+                Invalid,
+                "the inbox {name} has lost its settings, which said how to read this; set them again, or move the file to another directory"
+            );
+        }
         let mut request = DropRequest::new(route.mode(&settings), Vec::new(), Vec::new());
         match (&drop.completed_by, &drop.files[..]) {
             (Completion::Markers(markers), [file]) => {
@@ -50,6 +58,17 @@ impl Inbox {
                 sha256,
                 uid: drop.sender.uid,
             });
+            if request.mode == DropMode::Replace && matches!(drop.item, Item::File(_)) {
+                if called.len() > 1 {
+                    bail!(
+                        Invalid,
+                        "{name}: one file of a directory would replace the whole table; send the files as a .zip, or rename their directory into place"
+                    );
+                }
+                if file.size() == 0 {
+                    bail!(Invalid, "{name}: a file with no bytes is not the whole table");
+                }
+            }
             // A file with no bytes has no trailer, and none of the rows that a marker counts.
             if file.size() == 0
                 && settings.dialect.trailer.is_none()
@@ -58,15 +77,6 @@ impl Inbox {
                 continue;
             }
             names::check_directories(request.mode, &called)?;
-            if request.mode == DropMode::Replace
-                && !levels.is_empty()
-                && matches!(drop.item, Item::File(_))
-            {
-                bail!(
-                    Invalid,
-                    "{name}: one partition's file would replace the whole table; drop its directory whole, by a rename"
-                );
-            }
             let input =
                 Input { levels, inbox: route.inbox.map(str::to_owned), ..Input::new(path, name) };
             request.inputs.extend(tarnfs_input::unpacked(

@@ -3,7 +3,7 @@
 //! ```text
 //! layout                      the version of what follows
 //! WAREHOUSE-HASH/N/mountpoint locked by the daemon that uses slot N, and names its mount point
-//! WAREHOUSE-HASH/N/TABLE-HASH/{table,inbox/,rejected/,origins/,spent/,receipts/}
+//! WAREHOUSE-HASH/N/TABLE-HASH/{table,inbox/,rejected/,origins/,spent/,receipts/,named/}
 //! WAREHOUSE-HASH/outboxes/    the positions of read-only tables' outboxes
 //! ```
 //!

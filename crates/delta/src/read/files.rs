@@ -10,7 +10,7 @@ use iceberg::spec::Literal;
 use roaring::RoaringTreemap;
 
 use tarnfs_base::env::Env;
-use tarnfs_base::error::{Context, Result, bail, contain_panic};
+use tarnfs_base::error::{Context, Result, bail, contain_panic, if_found};
 use tarnfs_base::memory::memo_key;
 use tarnfs_base::properties::Properties;
 use tarnfs_base::store::Location;
@@ -50,6 +50,8 @@ pub struct DeltaFile {
     pub for_writer: OnceLock<WriterFacts>,
 }
 
+const MAX_REPLAYS: usize = 4;
+
 impl DeltaTable {
     pub(crate) fn current_files(&self) -> Result<Arc<VersionFiles>> {
         self.files_at(self.versions.len() - 1)
@@ -73,13 +75,7 @@ impl DeltaTable {
                 Some(Ok((known, commits))) if commits.iter().all(|commit| !commit.redefines) => {
                     lister(known.definition.clone(), known.zone).apply(&known, &commits)?
                 }
-                _ => {
-                    let engine = LogEngine::new(&self.env, self.root());
-                    let snapshot = engine.replay(Some(self.versions[place].number))?;
-                    let definition = Arc::new(DeltaDefinition::of(snapshot.table_configuration())?);
-                    lister(definition, named.unwrap_or(WriterZone::UTC))
-                        .replay(&engine, snapshot)?
-                }
+                _ => self.replay(place, named, keeps_stats)?,
             };
             // A file is mostly its path, its partition values and its statistics.
             let fixed = 512 + self.root().as_str().len() + 256 * files.contents.levels.len();
@@ -87,6 +83,25 @@ impl DeltaTable {
             let weight = files.files.len() * fixed + stats.map(String::len).sum::<usize>();
             Ok((files, weight))
         })
+    }
+
+    /// Lists a version's files from the log. Another writer may clean the log between its listing
+    /// and its reading, and a new listing then finds the checkpoint that took those commits' place.
+    fn replay(
+        &self,
+        place: usize,
+        named: Option<WriterZone>,
+        keeps_stats: bool,
+    ) -> Result<VersionFiles> {
+        let once = || {
+            let engine = LogEngine::new(&self.env, self.root());
+            let snapshot = engine.replay(Some(self.versions[place].number))?;
+            let definition = Arc::new(DeltaDefinition::of(snapshot.table_configuration())?);
+            let zone = named.unwrap_or(WriterZone::UTC);
+            FileLister::new(self, definition, named, zone, keeps_stats).replay(&engine, snapshot)
+        };
+        let mut tries = std::iter::repeat_with(|| if_found(once()).transpose()).take(MAX_REPLAYS);
+        tries.find_map(|found| found).unwrap_or_else(once)
     }
 
     /// The commits at some places in `versions`.

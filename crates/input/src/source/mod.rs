@@ -147,7 +147,7 @@ fn open_as_named(input: &Input, expected: &Arc<ExpectedColumns>) -> Result<Input
             let compression = compression.or_else(|| Compression::by_magic(&head));
             let open =
                 |encoding| TextReader::open(&input.path, stored_bytes, compression, encoding);
-            open_text(open, format, expected)?
+            open_text(open, format, input.name.ends_with(BAD_ROWS_SUFFIX), expected)?
         }
     };
     Ok(InputSource { stored_bytes, ..source })
@@ -156,12 +156,15 @@ fn open_as_named(input: &Input, expected: &Arc<ExpectedColumns>) -> Result<Input
 fn open_text(
     open: impl Fn(Option<&'static Encoding>) -> Result<TextReader>,
     format: Option<InputFormat>,
+    is_of_bad_rows: bool,
     expected: &Arc<ExpectedColumns>,
 ) -> Result<InputSource> {
     let (dialect, mut encoding) = (&expected.settings.dialect, expected.settings.encoding);
     let (mut text, is_declared) = (open(encoding)?, dialect.is_declared && dialect.is_text());
     let is_json = format == Some(InputFormat::Json)
-        || (format.is_none() && !is_declared && json::begins(text.fill(limits::PART_BYTES)?));
+        || (format.is_none()
+            && (is_of_bad_rows || !is_declared)
+            && json::begins(text.fill(limits::PART_BYTES)?));
     if let Some(stated) = encoding.filter(|_| !text.has_mark)
         && open(None)?.reads_as_utf8(stated, is_json)?
     {

@@ -108,8 +108,13 @@ impl TextReader {
             self.read_bytes += read as u64;
             limits::check_expansion(self.stored_bytes, self.read_bytes)?;
             // DOS and mainframe transfers end a text file with Ctrl-Z.
-            if self.ended && self.buffer.pop_if(|last| *last == 0x1a).is_some() {
-                self.read_bytes -= 1;
+            let tail =
+                self.buffer.iter().rev().take_while(|it| self.ended && b"\r\n\x1a".contains(it));
+            if let Some(extra) =
+                (1..).zip(tail).filter(|(_, it)| **it == 0x1a).map(|(count, _)| count).last()
+            {
+                self.buffer.truncate(self.buffer.len() - extra);
+                self.read_bytes -= extra as u64;
             }
         }
         Ok(&self.buffer)

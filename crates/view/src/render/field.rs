@@ -16,6 +16,7 @@ use super::value::TextEncoder;
 pub struct FieldEncoder<'a> {
     plain: TextEncoder<'a>,
     pub is_number: bool,
+    has_decimal_comma: bool,
     /// What a database needs before the digits of bytes.
     prefix: &'static str,
     times: Option<PatternedTimes<'a>>,
@@ -57,7 +58,13 @@ impl<'a> FieldEncoder<'a> {
             None => "",
         };
         let plain = TextEncoder::new(field, array)?;
-        Ok(Self { plain, is_number: of.is_numeric(), prefix, times: times.transpose()? })
+        Ok(Self {
+            plain,
+            is_number: of.is_numeric(),
+            has_decimal_comma: of.is_numeric() && dialect.has_decimal_comma == Some(true),
+            prefix,
+            times: times.transpose()?,
+        })
     }
 
     pub fn is_null(&self, row: usize) -> bool {
@@ -66,10 +73,15 @@ impl<'a> FieldEncoder<'a> {
 
     pub fn text(&self, row: usize, out: &mut String) -> Result<()> {
         out.push_str(self.prefix);
+        let start = out.len();
         match &self.times {
-            Some(times) => times.text(row).map(|text| out.push_str(&text)),
-            None => self.plain.text(row, out),
+            Some(times) => out.push_str(&times.text(row)?),
+            None => self.plain.text(row, out)?,
         }
+        if let Some(at) = self.has_decimal_comma.then(|| out[start..].find('.')).flatten() {
+            out.replace_range(start + at..=start + at, ",");
+        }
+        Ok(())
     }
 }
 

@@ -53,13 +53,14 @@ impl DeclaredLayout {
             let written = &text[start..record.end];
             *line += 1 + memchr::memchr_iter(b'\n', written).count() as u64;
             let is_dump = self.dialect.dump().is_some();
-            if written.is_empty() && width > 1 || is_dump && written == b"\\." {
+            let is_blank = written.iter().all(|byte| *byte == b' ') && record.fields.len() < width;
+            if is_blank || is_dump && written == b"\\." {
                 continue;
             }
-            if is_dump && record.next.is_none() {
+            if (is_dump || self.dialect.line_end.is_some()) && record.next.is_none() {
                 bail!(
                     Invalid,
-                    "line {first_line}: a dump ends every row with a line feed, so this one is cut short"
+                    "line {first_line}: every row of this dialect has a line end, so this one is cut short"
                 );
             }
             if let Some(why) = fault(&record, width) {

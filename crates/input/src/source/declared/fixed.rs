@@ -64,6 +64,7 @@ impl DeclaredLayout {
             }
             records.lines.push(number);
             records.written.push(CellSpan::field(start..text.len()));
+            text.push('\n');
         }
         let text = Arc::new(text);
         let columns =

@@ -69,6 +69,19 @@ pub fn open(
     let head = layout.read_head(&mut text)?;
     let width = layout.names.len();
     limits::check_columns(width)?;
+    let table = &expected.names;
+    if !table.fields.is_empty()
+        && layout.dialect.columns.is_empty()
+        && layout.names.iter().all(|it| table.find(it).is_none())
+    {
+        bail!(
+            Invalid,
+            "line {}: {} names none of the table's columns ({}); check the inbox's delimiter, header and skip-lines",
+            layout.dialect.skip_lines + 1,
+            shown(&layout.names.join(&layout.dialect.delimiter)),
+            table.listed()
+        );
+    }
     if layout.is_fixed() && width != layout.dialect.widths.len() {
         bail!(Invalid, "the inbox has {width} columns and {} widths", layout.dialect.widths.len());
     }
@@ -220,7 +233,15 @@ impl DeclaredLayout {
 
     fn block(&self, records: Records) -> RawBlock {
         let Records { columns, lines, text, written, malformed } = records;
-        let columns = self.names.iter().zip(columns).filter(|(name, _)| *name != SKIPPED);
+        // A delimiter at the end of every line makes a column with no name and no values.
+        let is_nothing = |name: &str, cells: &Cells| {
+            name.is_empty() && cells.iter().all(|it| it.text.is_empty())
+        };
+        let columns = self
+            .names
+            .iter()
+            .zip(columns)
+            .filter(|(name, cells)| *name != SKIPPED && !is_nothing(name, cells));
         let columns = columns
             .map(|(name, cells)| RawColumn { name: name.clone(), values: RawValues::Text(cells) });
         let block = RawBlock::new(columns.collect(), lines.len(), Lines::listed("line", &lines));
