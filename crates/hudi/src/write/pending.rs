@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use tarnfs_base::error::{Result, bail};
+use tarnfs_base::error::{Result, bail, if_found};
 use tarnfs_base::store::Location;
 use tarnfs_table::parquet_file::{Batches, NewFile};
 use tarnfs_table::{
@@ -384,7 +384,13 @@ pub fn remove_marked_files(table: &HudiTable, instant: &str, kept: &[Location]) 
     let files = marked
         .map(|path| table.root().join(path))
         .filter(|file| is_ours(file) && !kept.contains(file));
-    env.delete_all(&files.collect::<Vec<_>>(), &|_| Ok(()))?;
+    let files: Vec<_> = files.collect();
+    env.delete_all(&files, &|_| Ok(()))?;
+    // A file that came back after a loss of power would pass for committed, once its instant was
+    // older than the active timeline.
+    for partition in files.iter().map(Location::parent).collect::<BTreeSet<_>>() {
+        if_found(env.store.sync(&partition))?;
+    }
     env.delete_all(&markers, &|_| Ok(()))?;
     env.store.delete_tree(&directory)
 }
