@@ -90,6 +90,18 @@ fn a_later_drop_does_not_overtake_one_that_met_a_full_disk() {
     seeded::run(TableFormat::Iceberg, 834, None).1.unwrap();
 }
 
+/// With this seed a process lists the log while a clean-up has deleted only its first commit.
+#[test]
+fn a_half_cleaned_delta_log_is_not_replayed_from_its_middle() {
+    seeded::run(TableFormat::Delta, 1240, None).1.unwrap();
+}
+
+/// With this seed the power is cut just after a dead write's files have been deleted.
+#[test]
+fn a_file_that_a_hudi_rollback_deleted_stays_deleted() {
+    seeded::run(TableFormat::Hudi, 1204, None).1.unwrap();
+}
+
 #[test]
 fn a_seed_replays_call_for_call() {
     for (seed, format) in (0..).zip(FORMATS) {

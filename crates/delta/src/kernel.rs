@@ -28,6 +28,8 @@ use tarnfs_base::env::Env;
 use tarnfs_base::error::{Error, ErrorKind, Result, bail, contain_panic, err};
 use tarnfs_base::store::{self, Location, ObjectInfo};
 
+use crate::read::history;
+
 /// Commits that are fetched at once.
 const READ_AHEAD: usize = 16;
 
@@ -113,7 +115,7 @@ impl StorageHandler for LogEngine {
     fn list_from(&self, url: &Url) -> DeltaResult<DeltaResultIteratorStatic<FileMeta>> {
         let list = || {
             let start = self.in_log(url)?;
-            let files = self.env.store.list(&self.root.join("_delta_log"))?.files.into_iter();
+            let files = history::rebuildable_files(&self.env, &self.root)?.into_iter();
             files.filter(|file| file.location > start).map(described).collect::<Result<Vec<_>>>()
         };
         Ok(Box::new(list().map_err(for_kernel)?.into_iter().map(Ok)))

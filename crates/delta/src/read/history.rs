@@ -54,20 +54,37 @@ pub fn commit_file(root: &Location, version: u64) -> Location {
     root.join(&format!("_delta_log/{version:020}.json"))
 }
 
+/// Each version that can be rebuilt, with its commit, or its checkpoint where only that is left.
+type Retained = Vec<(u64, ObjectInfo)>;
+
+fn list(env: &Env, root: &Location) -> Result<(Vec<ObjectInfo>, Retained)> {
+    let log = root.join("_delta_log");
+    let files = env.store.list(&log)?.files;
+    if files.is_empty() {
+        bail!(NotFound, "{log} is missing or empty");
+    }
+    let versions = retained(files.clone()).ok_or_else(|| {
+        err!(Corrupt, "{log} has no first commit or checkpoint that leads to its newest")
+    })?;
+    Ok((files, versions))
+}
+
+/// The log's files, without those that a clean-up has cut off from their checkpoint. `delta_kernel`
+/// would replay such commits as if the table began with them, and so miss every earlier data file.
+pub fn rebuildable_files(env: &Env, root: &Location) -> Result<Vec<ObjectInfo>> {
+    let (mut files, versions) = list(env, root)?;
+    let first = versions.first().map(|(number, _)| *number);
+    files.retain(|file| number_of(&file.location) >= first);
+    Ok(files)
+}
+
 /// Lists the log, and reads the commits that are not among `known`.
 pub fn read(
     env: &Env,
     root: &Location,
     known: &[Arc<DeltaVersion>],
 ) -> Result<Vec<Arc<DeltaVersion>>> {
-    let log = root.join("_delta_log");
-    let files = env.store.list(&log)?.files;
-    if files.is_empty() {
-        bail!(NotFound, "{log} is missing or empty");
-    }
-    let files = retained(files).ok_or_else(|| {
-        err!(Corrupt, "{log} has no first commit or checkpoint that leads to its newest")
-    })?;
+    let (_, files) = list(env, root)?;
     let earlier = |number: u64, file: &ObjectInfo| {
         let found = known.get(usize::try_from(number.checked_sub(known.first()?.number)?).ok()?)?;
         is_same(&found.file, file).then(|| found.clone())
@@ -178,7 +195,7 @@ pub fn number_of(file: &Location) -> Option<u64> {
 }
 
 /// The versions from the first that can be rebuilt to the newest, if the newest can be.
-fn retained(files: Vec<ObjectInfo>) -> Option<Vec<(u64, ObjectInfo)>> {
+fn retained(files: Vec<ObjectInfo>) -> Option<Retained> {
     let (mut commits, mut checkpoints) = (BTreeMap::new(), BTreeMap::new());
     let mut parts_seen = HashMap::<(u64, u64), u64>::new();
     for file in files {
