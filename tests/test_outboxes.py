@@ -91,7 +91,8 @@ def test_a_consumer_has_the_tables_rows_through_kills_compaction_and_expiry(
     assert replica == model and len(files) > ROUNDS // 5
     expire(tarnfs, table.path)
     assert len(os.listdir(table.path / "snapshots")) <= 3
-    assert len(list(warehouse.glob("t/**/outboxes/north/*"))) <= 2
+    # A kill can also leave the hidden temporary file of a position, which is a few hundred bytes.
+    assert len(list(warehouse.glob("t/**/outboxes/north/[0-9]*"))) <= 2
 
 
 def test_a_chain_of_copies_stays_equal(tarnfs, warehouse, tmp_path):

@@ -99,7 +99,8 @@ def upsert_hudi(rig: Rig) -> Iterator[Figure]:
                     f"CALL run_compaction(op => 'scheduleandexecute', "
                     f"path => '{table}', options => '{every_log}')",
                 )
-                check_same(len(list(table.glob(".hoodie/timeline/*_*.commit"))), 1)
+                # One commit is the bulk insert, and the other is the compaction.
+                check_same(len(list(table.glob(".hoodie/timeline/*_*.commit"))), 2)
                 yield Figure(
                     "Compaction, Hudi",
                     timed_alone(rig.tarnfs, "compact", own),
