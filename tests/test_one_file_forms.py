@@ -23,7 +23,7 @@ def test_lines_end_with_lf_unless_the_table_asks_for_crlf(tarnfs, warehouse):
     files = [table / "current.csv", snapshot.with_name(f"{snapshot.name}.csv")]
     assert [file.read_bytes() for file in files] == [b"id,state\n1,paid\n2,open\n"] * 2
 
-    assert "lf or crlf" in tarnfs.fails("alter", "wh/t", "set", "tarnfs.line-end=dos")
+    assert "one of lf, crlf" in tarnfs.fails("alter", "wh/t", "set", "tarnfs.line-end=dos")
     tarnfs("alter", "wh/t", "set", "tarnfs.line-end=crlf")
     tarnfs.sh("tarnfs cat wh/t > printed")
     files.append(tarnfs.directory / "printed")

@@ -184,7 +184,7 @@ def test_a_read_only_table_has_its_position_in_the_state_directory(tarnfs, wareh
     table, before = Exchange(tarnfs.mount(warehouse, "--config", config)), set(stored.rglob("*"))
     assert table.take("o") == b"_op,id\ninsert,1\n" and set(stored.rglob("*")) == before
     table.mount.unmount()
-    table = Exchange(tarnfs.mount(warehouse, "--config", config))
+    table = Exchange(tarnfs.mount(warehouse, "--config", config, "--refresh=0s"))
     assert table.listed("o") == []
 
     shutil.rmtree(stored)

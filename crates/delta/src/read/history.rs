@@ -176,7 +176,8 @@ impl DeltaVersion {
 
 /// Listings give milliseconds, and an object store's reply to HEAD only seconds.
 pub fn is_same(a: &ObjectInfo, b: &ObjectInfo) -> bool {
-    a.size == b.size && a.modified_ms / 1000 == b.modified_ms / 1000
+    let unit = if a.modified_ms % 1000 == 0 || b.modified_ms % 1000 == 0 { 1000 } else { 1 };
+    a.size == b.size && a.modified_ms / unit == b.modified_ms / unit
 }
 
 /// Writers' clocks disagree, so a time that does not rise is moved just past the one before.
