@@ -23,6 +23,7 @@ const DEADLINE: Duration = Duration::from_secs(90);
 /// Above S3's least part of 5 MiB, and its 10,000 parts allow a file of 78 GiB.
 const PART: usize = 8 << 20;
 const PARTS_IN_FLIGHT: usize = 3;
+const MAX_RESETS: usize = 3;
 
 pub struct RemoteBackend(Arc<dyn ObjectStore>);
 
@@ -87,7 +88,20 @@ impl Backend for RemoteBackend {
 
     fn put(&self, location: &Location, bytes: Bytes, how: Put) -> Result<()> {
         let mode = if how == Put::New { PutMode::Create } else { PutMode::Overwrite };
-        call(self.0.put_opts(&path(location)?, bytes.into(), mode.into())).map(drop)
+        let path = path(location)?;
+        let put = || self.0.put_opts(&path, bytes.clone().into(), mode.clone().into());
+        // MinIO resets a connection after refusing a write on it, and the client does not repeat a
+        // conditional write. Callers already allow for one that is sent twice.
+        let reply = async {
+            for _ in 0..MAX_RESETS {
+                match put().await {
+                    Err(error) if was_reset(&error) => {}
+                    reply => return reply,
+                }
+            }
+            put().await
+        };
+        call(reply).map(drop)
     }
 
     fn create(&self, location: &Location) -> Result<Box<dyn Sink>> {
@@ -191,6 +205,14 @@ fn call<T>(request: impl Future<Output = object_store::Result<T>>) -> Result<T> 
     reply
         .map_err(|_| err!(Io, "the store did not answer in {} s", DEADLINE.as_secs()))?
         .map_err(store_error)
+}
+
+fn was_reset(error: &(dyn std::error::Error + 'static)) -> bool {
+    use io::ErrorKind::{BrokenPipe, ConnectionReset};
+    let causes = std::iter::successors(Some(error), |error| error.source());
+    causes
+        .filter_map(|cause| cause.downcast_ref::<io::Error>())
+        .any(|cause| matches!(cause.kind(), ConnectionReset | BrokenPipe))
 }
 
 pub fn store_error(error: object_store::Error) -> Error {
