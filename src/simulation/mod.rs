@@ -55,6 +55,8 @@ fn run_every_seed(format: TableFormat) {
     let simulate = |seed: u64| {
         let (run, verdict) = contain_panic(|| Ok(seeded::run(format, seed, None)))
             .context(format_args!("seed {seed}"))?;
+        // A run is not always dropped, and thousands of their directories would fill the disk.
+        std::fs::remove_dir_all(run.world.scratch.path())?;
         let calls = run.calls.lock();
         if verdict.is_err() && seeds().count() == 1 {
             calls.iter().for_each(|(who, op, location, fault)| {

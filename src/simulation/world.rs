@@ -70,7 +70,7 @@ pub struct World {
     pub grace: Duration,
     pub record: Mutex<Observations>,
     /// Holds drops, caches and state directories.
-    scratch: TempDir,
+    pub scratch: TempDir,
 }
 
 #[derive(Default)]
