@@ -42,6 +42,14 @@ def is_running(pid: int) -> bool:
         return False
 
 
+def start_time(pid: int) -> str | None:
+    """Tells a process from a later one that is given the same id."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].split()[19]
+    except (FileNotFoundError, ProcessLookupError):
+        return None
+
+
 class Mount:
     """A running mount. `mount / "a/b"` is a path in it."""
 
@@ -49,6 +57,7 @@ class Mount:
         self.tarnfs = tarnfs
         self.path = path
         self.pid: int = self.status()["pid"]
+        self.started = start_time(self.pid)
 
     def __truediv__(self, relative: str) -> Path:
         return self.path / relative
@@ -127,7 +136,7 @@ class Tarnfs:
     def close(self) -> None:
         """Ends the daemons it started, and clears every mount left in its directory."""
         for mount in self.mounts:
-            if is_running(mount.pid):
+            if is_running(mount.pid) and start_time(mount.pid) == mount.started:
                 mount.kill()
         points = [line.split()[1] for line in Path("/proc/self/mounts").read_text().splitlines()]
         for point in points:
