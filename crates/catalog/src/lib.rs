@@ -64,6 +64,17 @@ pub trait Catalog: Send + Sync {
     fn register(&self, _path: &[String], _table: &dyn WriteBase, _is_new: bool) -> Result<()> {
         Ok(())
     }
+
+    /// Gives a table another name, creating its namespace if need be, or fails with `AlreadyExists`.
+    /// A catalog service moves no file.
+    fn rename(&self, _from: &[String], _to: &[String]) -> Result<()> {
+        bail!(Unsupported, "this catalog cannot rename a table")
+    }
+
+    /// Removes the catalog's entry for a table, and never its files.
+    fn forget(&self, _path: &[String]) -> Result<()> {
+        bail!(Unsupported, "this catalog cannot drop a table")
+    }
 }
 
 /// The place that says which metadata file of an Iceberg table is current.
