@@ -2,12 +2,21 @@
 
 import concurrent.futures
 import os
-import subprocess
+import random
 import time
+from pathlib import Path
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from harness import lineitem, readers
+from harness.ledger import as_rows
+from harness.minio import Minio
+from harness.relay import Reply, relay, s3_error
+from harness.stores import check_conformance, write_stores
+from harness.tables import Table, csv
+
+ROWS = [(1, "a", 1, "one"), (2, "b", 1, "two")]
 
 
 @pytest.fixture
@@ -37,10 +46,7 @@ def stored_bytes(tarnfs, minio, bucket):
 
 
 def test_s3_passes_the_conformance_suite(tarnfs, bucket):
-    suite = [os.environ["TARNFS_UNIT_TESTS"], "store::conformance"]
-    env = tarnfs.env | {"TARNFS_CONFORMANCE_URL": bucket}
-    done = subprocess.run(suite, env=env, capture_output=True, text=True, check=False)
-    assert done.returncode == 0 and "5 passed" in done.stdout, done.stdout
+    check_conformance(tarnfs, bucket)
 
 
 def test_listing_reads_no_page_and_one_column_reads_one_column(tarnfs, minio, bucket, table):
@@ -100,8 +106,148 @@ def test_an_idle_table_costs_no_requests_and_sees_other_writers(tarnfs, bucket, 
         ("s3://b/t", {"AWS_ENDPOINT_URL": '"http://127.0.0.1:9"'}, "no quotes"),
         ("s3://b/t", {"AWS_SESSION_TOKEN": "dummy\r"}, "AWS_SESSION_TOKEN holds"),
         ("s3://b b/t", {}, "not a bucket's"),
+        ("s3://b/t", {"AWS_ENDPOINT_URL_S3": "127.0.0.1:9"}, "AWS_ENDPOINT_URL_S3 must be an http"),
+        (
+            "s3://b/t",
+            {"AWS_SSE_KMS_KEY_ID": "lake"},
+            "only with AWS_SERVER_SIDE_ENCRYPTION=aws:kms",
+        ),
+        ("s3://b/t", {"AWS_SERVER_SIDE_ENCRYPTION": "kms"}, "must be AES256"),
+        ("oss://b/t", {"OSS_ENDPOINT": "http://127.0.0.1:9"}, "OSS_ACCESS_KEY_ID is not set"),
+        ("cosn://b/t", {}, "set COS_REGION or COS_ENDPOINT"),
+        ("oss://b.localhost/t", {}, "not a host of OSS"),
+        (
+            "abfss://c@a.dfs.localhost/t",
+            {"AZURE_STORAGE_CONNECTION_STRING": "AccountKey=a2V5"},
+            "no Azure cloud",
+        ),
+        ("az://c/t", {"AZURE_STORAGE_CONNECTION_STRING": "hunter2"}, "must be NAME=VALUE"),
     ],
 )
 def test_a_mistaken_setting_is_named(tarnfs, location, setting, message):
     tarnfs.env |= setting
     assert message in tarnfs.fails("history", location)
+
+
+def test_two_stores_in_one_mount_have_their_own_endpoints_and_keys(tarnfs, minio, bucket, tmp_path):
+    other = Minio(tmp_path / "other", key="other-key", secret="other-secret")
+    try:
+        cold = other.bucket()
+        write_stores(tarnfs, {cold.replace("s3:", "s3a:"): other.env()})
+        # A session token in the environment would be refused by the other store, if it were sent.
+        tarnfs.env["AWS_SESSION_TOKEN"] = "stale"
+        Table(tarnfs, f"{cold}/t", "--format", "delta").put(ROWS)
+        del tarnfs.env["AWS_SESSION_TOKEN"]
+        # This table's log is in one store, and names files in the other.
+        source, sink = other.filesystem(), minio.filesystem()
+        for version in range(2):
+            name = f"t/_delta_log/{version:020}.json"
+            log = source.open_input_stream(f"{cold[5:]}/{name}").read()
+            with sink.open_output_stream(f"{bucket[5:]}/{name}") as copy:
+                copy.write(log.replace(b'"path":"', f'"path":"{cold}/t/'.encode()))
+        mount = tarnfs.mount(bucket)
+        assert readers.rows(readers.read_views(mount / "t/current")) == as_rows(ROWS)
+    finally:
+        other.stop()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('["s3://b"]\nAWS_SERVER_SIDE_ENCRYPTON = "AES256"', "ENCRYPTON is not a variable"),
+        ('["s3://b/path"]', "with no path"),
+        ('["s3://b"]\n["s3a://b"]', "two sections"),
+        ('["s3://b"]\nAWS_SECRET_ACCESS_KEY = hunter2-secret', "line 2"),
+        (None, "No such file"),
+    ],
+)
+def test_a_mistake_in_the_stores_file_is_named(tarnfs, tmp_path, text, message):
+    tarnfs.env["TARNFS_STORES"] = str(tmp_path / "stores.toml")
+    if text:
+        (tmp_path / "stores.toml").write_text(text)
+    said = tarnfs.fails("history", "s3://b/t")
+    assert message in said and "TARNFS_STORES" in said and "hunter2" not in said
+
+
+def test_the_endpoint_for_s3_alone_comes_first(tarnfs, minio, bucket):
+    tarnfs.env |= {"AWS_ENDPOINT_URL": "http://127.0.0.1:9", "AWS_ENDPOINT_URL_S3": minio.endpoint}
+    Table(tarnfs, f"{bucket}/t").put(ROWS)
+    assert readers.rows(readers.read_with_pyiceberg(f"{bucket}/t", minio)) == as_rows(ROWS)
+
+
+def test_a_profile_gives_keys_and_an_endpoint(tarnfs, minio, bucket):
+    for name in minio.env():
+        del tarnfs.env[name]
+    Path(tarnfs.env["AWS_CONFIG_FILE"]).write_text(
+        f"[default]\nendpoint_url = http://127.0.0.1:9\n"
+        f"[profile lake]\nendpoint_url = {minio.endpoint}\n"
+        f"aws_access_key_id = {minio.key}\naws_secret_access_key = {minio.secret}\n"
+    )
+    assert "no AWS credentials were found" in tarnfs.fails("list", bucket)
+    tarnfs.env["AWS_PROFILE"] = "lake"
+    Table(tarnfs, f"{bucket}/t").put(ROWS)
+    assert readers.rows(readers.read_with_pyiceberg(f"{bucket}/t", minio)) == as_rows(ROWS)
+
+
+@pytest.mark.parametrize("format", ["iceberg", "hudi", "delta"])
+@pytest.mark.parametrize("fault", ["ignored", "not implemented"])
+def test_no_commit_is_made_where_create_if_absent_fails(tarnfs, minio, bucket, format, fault):
+    table = Table(tarnfs, f"{bucket}/t", "--format", format)
+    table.put(ROWS)
+
+    def answer(request):
+        if "if-none-match" in request.headers and fault == "not implemented":
+            return s3_error(400, "NotImplemented")
+        reply = request.send(minio.endpoint)
+        return Reply(200, headers={"etag": '"0"'}) if reply.status == 412 else reply
+
+    with relay(answer) as endpoint:
+        tarnfs.env |= minio.env(endpoint)
+        refusal = tarnfs.fails("put", table.location, "-", stdin=csv([(7, "a", 1, "x")]))
+        assert "does not honour conditional writes" in refusal
+        create = ["create", f"{bucket}/new", "--format", format, "--columns", "id int", "--key=id"]
+        assert "does not honour conditional writes" in tarnfs.fails(*create)
+        assert table.rows() == ROWS
+
+
+@pytest.mark.parametrize("part", [1, 2])
+def test_an_upload_whose_part_fails_is_aborted(tarnfs, minio, bucket, tmp_path, part):
+    tarnfs("create", f"{bucket}/t", "--columns", "noise binary")
+    noise = random.Random(0)
+    pq.write_table(
+        pa.table({"noise": [noise.randbytes(10_000) for _ in range(1000)]}), tmp_path / "a.parquet"
+    )
+    statuses = []
+
+    def answer(request):
+        if f"partNumber={part}&" in request.target:
+            return s3_error(403, "AccessDenied")
+        reply = request.send(minio.endpoint)
+        if request.method == "DELETE" and "uploadId" in request.target:
+            statuses.append(reply.status)
+        return reply
+
+    with relay(answer) as endpoint:
+        tarnfs.env |= minio.env(endpoint)
+        assert "AccessDenied" in tarnfs.fails("put", f"{bucket}/t", "a.parquet")
+    assert statuses == [204]
+
+
+def test_a_lock_whose_reply_is_reset_is_taken_all_the_same(tarnfs, minio, bucket):
+    table = Table(tarnfs, f"{bucket}/t", "--format", "hudi")
+    table("adopt", "--lock", "storage")
+    writes = []
+
+    def answer(request):
+        reply = request.send(minio.endpoint)
+        if request.method == "PUT" and "table_lock.json" in request.target:
+            writes.append(reply.status)
+            return reply if len(writes) > 1 else None
+        return reply
+
+    with relay(answer) as endpoint:
+        tarnfs.env |= minio.env(endpoint)
+        table.put(ROWS)
+        assert table.rows() == ROWS
+    # The repeat met the first write, and was not taken for another writer's.
+    assert writes[:2] == [200, 412]

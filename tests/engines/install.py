@@ -47,6 +47,17 @@ def pip(home: Path, packages: list[str]) -> None:
     subprocess.run([*install, "--target", str(home), *packages], check=True)
 
 
+def go(home: Path, packages: list[str]) -> None:
+    # An emulator needs no optimising, which would double the time that it takes to build.
+    install = [program("go", "install Go, version 1.26 or later"), "install", "-gcflags=all=-N -l"]
+    subprocess.run([*install, *packages], check=True, env=dict(os.environ, GOBIN=str(home)))
+
+
+def npm(home: Path, packages: list[str]) -> None:
+    install = [program("npm", "install Node.js, version 20 or later"), "install", "--silent"]
+    subprocess.run([*install, "--ignore-scripts", "--prefix", str(home), *packages], check=True)
+
+
 def maven(home: Path, artifacts: list[str]) -> None:
     """Copies `group:artifact:version[:classifier]` and all that they need at run time.
 
@@ -139,6 +150,10 @@ RECIPES: dict[str, tuple[Callable[[Path, list[str]], None], list[str]]] = {
         ],
     ),
     "kafka-client": (pip, ["confluent-kafka==2.*"]),
+    "moto": (pip, ["moto[s3,glue,sts,iam]==5.2.5", "flask", "flask-cors"]),
+    "azurite": (npm, ["azurite@3.35.0"]),
+    "fake-gcs-server": (go, ["github.com/fsouza/fake-gcs-server@v1.56.1"]),
+    "azure-client": (pip, ["azure-storage-blob==12.*"]),
     # The metastore cannot create its tables through a later driver.
     "mysql-jdbc": (maven, ["mysql:mysql-connector-java:5.1.49"]),
     "spark-iceberg": (maven, [f"org.apache.iceberg:iceberg-spark-runtime-3.5_2.12:{ICEBERG}"]),
@@ -195,6 +210,10 @@ RECIPES: dict[str, tuple[Callable[[Path, list[str]], None], list[str]]] = {
 
 # What each test needs. They are installed first, because tests then run with no network.
 NEEDS = {
+    "aws": ["moto", "rest"],
+    "azure": ["azurite", "azure-client"],
+    "gcs": ["fake-gcs-server"],
+    "oss": ["moto"],
     "hdfs": ["hdfs"],
     "rest": ["rest", "older-rest"],
     "hms": ["pyspark", "spark-iceberg", "spark-delta", "hudi-0", "mysql", "mysql-jdbc"],

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import ssl
 import subprocess
 import urllib.request
 import uuid
@@ -22,20 +23,25 @@ def free_port() -> int:
 
 
 class Minio:
-    """`stop` and `start` again keep the port and the data."""
+    """`stop` and `start` again keep the port and the data. It speaks TLS if `directory` has a
+    `certs/public.crt`. `settings` are further variables for the server."""
 
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Path, key: str = KEY, secret: str = SECRET, **settings: str):
         self.directory = directory
+        self.key, self.secret, self.settings = key, secret, settings
         self.port = free_port()
-        self.endpoint = f"http://127.0.0.1:{self.port}"
+        certificate = directory / "certs/public.crt"
+        self.tls = ssl.create_default_context(cafile=certificate) if certificate.exists() else None
+        self.endpoint = f"{'https' if self.tls else 'http'}://127.0.0.1:{self.port}"
         self.start()
 
     def start(self) -> None:
         settings = {
             "MINIO_UPDATE": "off",
             "MINIO_BROWSER": "off",
-            "MINIO_ROOT_USER": KEY,
-            "MINIO_ROOT_PASSWORD": SECRET,
+            "MINIO_ROOT_USER": self.key,
+            "MINIO_ROOT_PASSWORD": self.secret,
+            **self.settings,
         }
         command = ["minio", "server", "--quiet", "--address", f"127.0.0.1:{self.port}"]
         command += ["--certs-dir", str(self.directory / "certs"), str(self.directory / "data")]
@@ -51,16 +57,16 @@ class Minio:
     def env(self, endpoint: str | None = None) -> dict[str, str]:
         """The variables that point tarnfs at it, or at a proxy in front of it."""
         return {
-            "AWS_ACCESS_KEY_ID": KEY,
-            "AWS_SECRET_ACCESS_KEY": SECRET,
+            "AWS_ACCESS_KEY_ID": self.key,
+            "AWS_SECRET_ACCESS_KEY": self.secret,
             "AWS_ENDPOINT_URL": endpoint or self.endpoint,
             "AWS_REGION": "us-east-1",
         }
 
     def filesystem(self) -> pyarrow.fs.S3FileSystem:
         return pyarrow.fs.S3FileSystem(
-            access_key=KEY,
-            secret_key=SECRET,
+            access_key=self.key,
+            secret_key=self.secret,
             endpoint_override=self.endpoint,
             region="us-east-1",
             allow_bucket_creation=True,
@@ -74,7 +80,8 @@ class Minio:
 
     def _is_ready(self) -> bool:
         try:
-            with urllib.request.urlopen(f"{self.endpoint}/minio/health/cluster", timeout=5):
+            health = f"{self.endpoint}/minio/health/cluster"
+            with urllib.request.urlopen(health, timeout=5, context=self.tls):
                 return True
         except OSError:
             return False

@@ -96,12 +96,20 @@ class Tarnfs:
         self.directory = directory
         self.mounts: list[Mount] = []
         self.numbers = itertools.count()
-        inherited = {k: v for k, v in os.environ.items() if not k.startswith("AWS_")}
+        clouds = ("AWS_", "AZURE_", "GOOGLE_", "OSS_", "COS_", "TENCENTCLOUD_", "TARNFS_STORES")
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith(clouds)}
+        google_key = {"private_key": "", "private_key_id": "", "client_email": ""}
         self.env = inherited | {
             "PATH": f"{binary().parent}:{os.environ['PATH']}",
             "XDG_CACHE_HOME": str(directory / "cache"),
             "XDG_STATE_HOME": str(directory / "state"),
-            # Without keys an S3 client asks the cloud's metadata address for some.
+            # Without keys a cloud's client asks the cloud's metadata address for some.
+            "AZURE_STORAGE_CONNECTION_STRING": "AccountKey=a2V5;BlobEndpoint=http://127.0.0.1:9",
+            "GOOGLE_SERVICE_ACCOUNT_KEY": json.dumps(google_key | {"disable_oauth": True}),
+            "GOOGLE_BASE_URL": "http://127.0.0.1:9",
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "AWS_CONFIG_FILE": str(directory / "aws-config"),
+            "AWS_SHARED_CREDENTIALS_FILE": str(directory / "aws-credentials"),
             "AWS_ACCESS_KEY_ID": "dummy-key-id",
             "AWS_SECRET_ACCESS_KEY": "dummy-secret-key",
             "AWS_ENDPOINT_URL": "http://127.0.0.1:9",

@@ -15,8 +15,9 @@ pub struct ConditionalWrites(OnceLock<bool>);
 impl ConditionalWrites {
     /// Why the store cannot take commits, if it has been tried and failed.
     pub fn refusal(&self) -> Option<String> {
-        let reason = "its store does not honour conditional writes, so two commits could overwrite \
-                      each other; an Iceberg table can be written there with --catalog";
+        let reason = "its store does not honour conditional writes (nor do OSS and COS in a bucket \
+                      with versioning), so two commits could overwrite each other; an Iceberg table \
+                      can be written there with --catalog";
         (self.0.get() == Some(&false)).then(|| reason.to_owned())
     }
 

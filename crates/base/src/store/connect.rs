@@ -1,31 +1,17 @@
-//! Builds the client for a URL's scheme, with credentials from the environment.
+//! Builds the client for a URL's scheme.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use hdfs_native_object_store::HdfsObjectStoreBuilder;
-use object_store::aws::AmazonS3Builder;
-use object_store::azure::MicrosoftAzureBuilder;
-use object_store::gcp::GoogleCloudStorageBuilder;
-use object_store::{BackoffConfig, ObjectStore, RetryConfig};
-use url::Url;
+use object_store::ObjectStore;
 
+use super::cloud::{Bucket, secrets};
 use super::remote::store_error;
-use super::{Location, runtime};
+use super::runtime;
 use crate::error::{Result, bail};
 
-/// With the clients' 30 s timeout, a stalled request is tried twice and a refused one six times.
-const RETRY: RetryConfig = RetryConfig {
-    backoff: BackoffConfig {
-        init_backoff: Duration::from_millis(100),
-        max_backoff: Duration::from_secs(2),
-        base: 2.0,
-    },
-    max_retries: 5,
-    retry_timeout: Duration::from_secs(40),
-};
-
-pub fn connect(location: &Location) -> Result<Arc<dyn ObjectStore>> {
+pub fn connect(bucket: &Bucket) -> Result<Arc<dyn ObjectStore>> {
+    let location = &bucket.root;
     fn shared(client: object_store::Result<impl ObjectStore>) -> Result<Arc<dyn ObjectStore>> {
         Ok(Arc::new(client.map_err(store_error)?))
     }
@@ -38,13 +24,9 @@ pub fn connect(location: &Location) -> Result<Arc<dyn ObjectStore>> {
     let runtime = runtime()?;
     let _inside = runtime.enter();
     match location.scheme() {
-        "s3" => shared(s3()?.with_bucket_name(authority).build()),
-        "gs" => {
-            shared(GoogleCloudStorageBuilder::from_env().with_url(url).with_retry(RETRY).build())
-        }
-        "az" | "abfs" | "abfss" => {
-            shared(MicrosoftAzureBuilder::from_env().with_url(url).with_retry(RETRY).build())
-        }
+        "s3" | "oss" | "cosn" => Ok(Arc::new(bucket.s3()?)),
+        "gs" => Ok(Arc::new(bucket.google()?)),
+        _ if location.is_in_azure() => Ok(Arc::new(bucket.azure()?)),
         "hdfs" | "viewfs" => {
             let builder = HdfsObjectStoreBuilder::new().with_io_runtime(runtime.handle().clone());
             // Without a host, the client takes `fs.defaultFS` from Hadoop's configuration.
@@ -52,26 +34,8 @@ pub fn connect(location: &Location) -> Result<Arc<dyn ObjectStore>> {
         }
         other => bail!(
             Unsupported,
-            "{other}:// is not a store that tarnfs knows; use a path, s3://, gs://, az:// or hdfs://"
+            "{other}:// is not a store that tarnfs knows; use a path, s3://, gs://, abfss://, oss://, cosn:// or hdfs://"
         ),
-    }
-}
-
-fn s3() -> Result<AmazonS3Builder> {
-    use object_store::aws::AmazonS3ConfigKey::{AccessKeyId, Endpoint, Region, Token};
-    let builder = AmazonS3Builder::from_env().with_retry(RETRY);
-    for key in [AccessKeyId, Endpoint, Region, Token] {
-        let value = builder.get_config_value(&key).unwrap_or_default();
-        if !value.bytes().all(|byte| byte.is_ascii_graphic()) {
-            bail!(Invalid, "{} holds a space or a line break", key.as_ref().to_uppercase());
-        }
-    }
-    let Some(endpoint) = builder.get_config_value(&Endpoint) else { return Ok(builder) };
-    match Url::parse(&endpoint).as_ref().map(Url::scheme) {
-        Ok("https") => Ok(builder),
-        // Whoever names an http:// endpoint means it, as other S3 tools assume.
-        Ok("http") => Ok(builder.with_allow_http(true)),
-        _ => bail!(Invalid, "AWS_ENDPOINT_URL must be an http:// or https:// URL, with no quotes"),
     }
 }
 
@@ -91,18 +55,8 @@ pub fn redact(message: &str) -> String {
         Some((url, _)) if url.contains("://") => url.to_owned(),
         _ => word.to_owned(),
     };
-    let mut message = message.split(' ').map(without_query).collect::<Vec<_>>().join(" ");
-    for (name, value) in std::env::vars_os() {
-        let name = name.to_string_lossy();
-        let is_secret = ["KEY", "SECRET", "TOKEN", "PASSWORD", "CREDENTIAL"]
-            .iter()
-            .any(|word| name.contains(word));
-        // A shorter value would blank out ordinary words.
-        if let Some(value) = value.to_str().filter(|value| is_secret && value.len() >= 6) {
-            message = message.replace(value, "<secret>");
-        }
-    }
-    message
+    let message = message.split(' ').map(without_query).collect::<Vec<_>>().join(" ");
+    secrets().fold(message, |message, secret| message.replace(&secret, "<secret>"))
 }
 
 #[cfg(test)]

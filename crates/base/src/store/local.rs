@@ -101,6 +101,13 @@ impl Backend for LocalBackend {
         Ok(sync_directory(path(directory))?)
     }
 
+    fn move_directory(&self, from: &Location, to: &Location) -> Result<()> {
+        create_directories(path(&to.parent()))?;
+        // This replaces nothing but an empty directory.
+        fs::rename(path(from), path(to))?;
+        [to, from].iter().try_for_each(|moved| self.sync(&moved.parent()))
+    }
+
     fn delete_directory(&self, directory: &Location) -> Result<()> {
         match fs::remove_dir(path(directory)) {
             Err(error) if error.kind() == io::ErrorKind::DirectoryNotEmpty => Ok(()),

@@ -90,6 +90,29 @@ impl Location {
         self.split().0.split_once("://").map_or("file", |(scheme, _)| scheme)
     }
 
+    pub fn is_in_azure(&self) -> bool {
+        ["az", "abfs", "abfss", "wasb", "wasbs"].contains(&self.scheme())
+    }
+
+    /// Whether its store has directories of its own, which can be moved. An object store has not.
+    pub fn has_directories(&self) -> bool {
+        ["file", "hdfs", "viewfs"].contains(&self.scheme())
+    }
+
+    /// The same for every URL of one store. Azure has five schemes and two hosts for a container.
+    pub fn store_name(&self) -> String {
+        match self.split().0.split_once("://") {
+            Some((_, authority)) if self.is_in_azure() => {
+                format!("az://{}", authority.replacen(".dfs.", ".blob.", 1))
+            }
+            _ => self.split().0.to_owned(),
+        }
+    }
+
+    pub fn is_same_place(&self, other: &Self) -> bool {
+        self.split().1 == other.split().1 && self.store_name() == other.store_name()
+    }
+
     /// Appends one or more levels. `..` goes up, as far as the store's root.
     pub fn join(&self, relative: &str) -> Self {
         let (store, path) = self.split();
@@ -116,6 +139,12 @@ impl Location {
     /// A store's root is its own parent.
     pub fn parent(&self) -> Self {
         self.join("..")
+    }
+
+    /// This location, and then each directory above it as far as the store's root.
+    pub fn ancestors(&self) -> impl Iterator<Item = Self> + use<> {
+        let above = |level: &Self| Some(level.parent()).filter(|parent| parent != level);
+        std::iter::successors(Some(self.clone()), above)
     }
 
     pub fn name(&self) -> &str {

@@ -3,12 +3,14 @@
 //! Every call blocks, and a write that returns is durable. The rest of tarnfs runs on plain
 //! threads; the clients that need an async runtime get one here.
 
+mod cloud;
 mod conditional;
 #[cfg(test)]
 mod conformance;
 mod connect;
 mod local;
 mod location;
+mod multipart;
 mod owner;
 mod remote;
 
@@ -22,11 +24,13 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::runtime::{Builder, Runtime};
 
+pub use cloud::{AwsAccount, Credentials, Issued, Settings, single_slashes};
 pub use conditional::ConditionalWrites;
 pub use connect::redact;
 pub use location::Location;
 
-use crate::error::{Context, Result, err, if_found};
+use self::cloud::{Bucket, DoubledSlashes};
+use crate::error::{Context, Result, bail, err, if_found};
 use crate::memory::waiting_on_store;
 use crate::metrics::Metrics;
 
@@ -91,6 +95,10 @@ pub trait Backend: Send + Sync {
     fn delete_directory(&self, _directory: &Location) -> Result<()> {
         Ok(())
     }
+    /// Moves a directory in one step, unless there are files where it would go.
+    fn move_directory(&self, _from: &Location, _to: &Location) -> Result<()> {
+        Err(err!(Unsupported, "this store cannot move a directory"))
+    }
     /// Revises a file unless someone changes it meanwhile, and tells whether it did.
     fn swap(&self, _location: &Location, _revise: Revision) -> Result<bool> {
         Err(err!(Unsupported, "only an object store can replace a file conditionally"))
@@ -106,12 +114,16 @@ pub trait Sink: Write + Send {
 pub struct Store {
     /// By [`Location::split`]'s first half.
     backends: Mutex<HashMap<String, Arc<dyn Backend>>>,
+    /// For the directories whose credentials come from a catalog.
+    vended: Mutex<HashMap<Location, Arc<dyn Backend>>>,
+    doubled_slashes: Arc<DoubledSlashes>,
     metrics: Arc<Metrics>,
 }
 
 impl Store {
     pub fn new(metrics: Arc<Metrics>) -> Self {
-        Self { backends: Mutex::default(), metrics }
+        let (backends, vended, doubled_slashes) = Default::default();
+        Self { backends, vended, doubled_slashes, metrics }
     }
 
     /// Serves the store that holds `location` from `backend`.
@@ -120,7 +132,27 @@ impl Store {
         location: &Location,
         backend: Arc<dyn Backend>,
     ) -> Self {
-        Self { backends: Mutex::new([(location.split().0.to_owned(), backend)].into()), metrics }
+        let backends = Mutex::new([(location.split().0.to_owned(), backend)].into());
+        Self { backends, ..Self::new(metrics) }
+    }
+
+    /// Reaches all that is beneath a directory with a catalog's credentials, in place of the user's.
+    pub fn use_credentials(&self, directory: &Location, vended: Arc<Credentials>) -> Result<()> {
+        let backend = self.connect(directory, Some(vended)).context(directory)?;
+        self.vended.lock().insert(directory.clone(), backend);
+        Ok(())
+    }
+
+    /// Takes note of how metadata spells a file. If that has a doubled slash, which a [`Location`]
+    /// never has, then so may the file's key.
+    pub fn note_spelling(&self, recorded: &str) {
+        let key = recorded.split_once("://").and_then(|(_, rest)| rest.split_once('/'));
+        if let Some((_, key)) = key.filter(|(_, key)| key.contains("//"))
+            && let Some(location) =
+                Location::parse(recorded).ok().filter(|it| !it.has_directories())
+        {
+            self.doubled_slashes.note(&location.root(), key);
+        }
     }
 
     pub fn get(&self, location: &Location) -> Result<Bytes> {
@@ -220,6 +252,31 @@ impl Store {
         self.request("delete", directory, |backend| backend.delete_directory(directory))
     }
 
+    /// Deletes the directories beneath this one that hold no file, and then this one if it is empty.
+    /// Links are not followed. Tells whether the directory is gone.
+    pub fn delete_empty_directories(&self, directory: &Location) -> Result<bool> {
+        if !directory.has_directories() || directory.local().is_some_and(Path::is_symlink) {
+            return Ok(false);
+        }
+        let DirectoryListing { directories, files } = self.list(directory)?;
+        let mut is_empty = files.is_empty();
+        for name in directories {
+            is_empty &= self.delete_empty_directories(&directory.join(&name))?;
+        }
+        if is_empty {
+            self.request("delete", directory, |backend| backend.delete_directory(directory))?;
+        }
+        Ok(is_empty)
+    }
+
+    /// Moves a directory in one step, unless there are files where it would go.
+    pub fn move_directory(&self, from: &Location, to: &Location) -> Result<()> {
+        if !from.has_directories() || from.root() != to.root() {
+            bail!(Unsupported, "{from} cannot be moved to {to} in one step");
+        }
+        self.request("put", from, |backend| backend.move_directory(from, to))
+    }
+
     /// Revises a file unless someone changes it meanwhile, and tells whether it did.
     pub fn swap(&self, location: &Location, revise: Revision) -> Result<bool> {
         self.request("put", location, |backend| backend.swap(location, revise))
@@ -241,6 +298,9 @@ impl Store {
     }
 
     fn backend(&self, location: &Location) -> Result<Arc<dyn Backend>> {
+        if let Some(backend) = self.vended_backend(location) {
+            return Ok(backend);
+        }
         let (store, _) = location.split();
         let mut backends = self.backends.lock();
         if let Some(backend) = backends.get(store) {
@@ -248,10 +308,26 @@ impl Store {
         }
         let backend: Arc<dyn Backend> = match location.local() {
             Some(_) => Arc::new(local::LocalBackend),
-            None => Arc::new(remote::RemoteBackend::new(connect::connect(location)?)),
+            None => self.connect(location, None)?,
         };
         backends.insert(store.to_owned(), backend.clone());
         Ok(backend)
+    }
+
+    /// That of the nearest directory above a location that has a catalog's credentials.
+    fn vended_backend(&self, location: &Location) -> Option<Arc<dyn Backend>> {
+        let vended = Some(self.vended.lock()).filter(|vended| !vended.is_empty())?;
+        location.ancestors().find_map(|directory| vended.get(&directory).cloned())
+    }
+
+    fn connect(
+        &self,
+        location: &Location,
+        vended: Option<Arc<Credentials>>,
+    ) -> Result<Arc<dyn Backend>> {
+        let doubled_slashes = self.doubled_slashes.clone();
+        let bucket = Bucket { root: location.root(), doubled_slashes, vended };
+        Ok(Arc::new(remote::RemoteBackend::new(connect::connect(&bucket)?, bucket.doubled_slashes)))
     }
 }
 

@@ -1,6 +1,6 @@
 //! Object stores and HDFS, through an object_store client.
 
-use std::io::{self, Write};
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,9 +9,10 @@ use futures::TryStreamExt;
 use object_store::path::Path;
 use object_store::{
     GetOptions, GetRange, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode, UpdateVersion,
-    WriteMultipart,
 };
 
+use super::cloud::DoubledSlashes;
+use super::multipart::NewObject;
 use super::{
     Backend, DirectoryListing, Location, ObjectInfo, Put, ReadRange, Revision, Sink, block_on,
     redact, runtime,
@@ -20,16 +21,45 @@ use crate::error::{Error, ErrorKind, Result, bail, err, if_found};
 
 /// Ends a call that its client has not: the HDFS client has no timeout of its own.
 const DEADLINE: Duration = Duration::from_secs(90);
-/// Above S3's least part of 5 MiB, and its 10,000 parts allow a file of 78 GiB.
-const PART: usize = 8 << 20;
-const PARTS_IN_FLIGHT: usize = 3;
 const MAX_RESETS: usize = 3;
 
-pub struct RemoteBackend(Arc<dyn ObjectStore>);
+pub struct RemoteBackend {
+    client: Arc<dyn ObjectStore>,
+    doubled_slashes: Arc<DoubledSlashes>,
+}
 
 impl RemoteBackend {
-    pub fn new(client: Arc<dyn ObjectStore>) -> Self {
-        Self(client)
+    pub fn new(client: Arc<dyn ObjectStore>, doubled_slashes: Arc<DoubledSlashes>) -> Self {
+        Self { client, doubled_slashes }
+    }
+
+    /// Every key that a file or directory may have, the usual one first.
+    fn keys(&self, location: &Location) -> Result<Vec<Path>> {
+        Ok([vec![path(location)?], self.doubled_slashes.other_keys(location)].concat())
+    }
+
+    /// Asks for a file under each of its keys, until one is found.
+    fn find<T>(&self, location: &Location, ask: impl Fn(&Path) -> Result<T>) -> Result<T> {
+        let mut found = ask(&path(location)?);
+        for key in self.doubled_slashes.other_keys(location) {
+            if found.as_ref().is_err_and(|error| error.kind() == ErrorKind::NotFound) {
+                found = ask(&key);
+            }
+        }
+        found
+    }
+
+    fn read(&self, key: &Path, range: Option<GetRange>) -> Result<(ObjectMeta, Bytes)> {
+        call(async {
+            let reply = self.client.get_opts(key, GetOptions::new().with_range(range)).await?;
+            Ok((reply.meta.clone(), reply.bytes().await?))
+        })
+    }
+
+    /// Callers allow for a conditional write that is sent twice.
+    fn write(&self, key: &Path, bytes: &Bytes, mode: PutMode) -> Result<()> {
+        let put = || self.client.put_opts(key, bytes.clone().into(), mode.clone().into());
+        call(despite_resets(put)).map(drop)
     }
 }
 
@@ -39,16 +69,12 @@ impl Backend for RemoteBackend {
             ReadRange::All => None,
             ReadRange::Range(range) => Some(GetRange::Bounded(range.clone())),
             // Azure has no suffix ranges.
-            ReadRange::Tail(len) if matches!(location.scheme(), "az" | "abfs" | "abfss") => {
+            ReadRange::Tail(len) if location.is_in_azure() => {
                 Some(GetRange::Offset(self.head(location)?.size.saturating_sub(*len)))
             }
             ReadRange::Tail(len) => Some(GetRange::Suffix(*len)),
         };
-        let path = path(location)?;
-        let (meta, bytes) = call(async {
-            let reply = self.0.get_opts(&path, GetOptions::new().with_range(range)).await?;
-            Ok((reply.meta.clone(), reply.bytes().await?))
-        })?;
+        let (meta, bytes) = self.find(location, |key| self.read(key, range.clone()))?;
         if let ReadRange::Range(range) = span
             && range.end > meta.size
         {
@@ -58,66 +84,54 @@ impl Backend for RemoteBackend {
     }
 
     fn head(&self, location: &Location) -> Result<ObjectInfo> {
-        Ok(object(location, &call(self.0.head(&path(location)?))?))
+        Ok(object(location, &self.find(location, |key| call(self.client.head(key)))?))
     }
 
     fn list(&self, directory: &Location) -> Result<DirectoryListing> {
-        let prefix = path(directory)?;
-        let found = call(self.0.list_with_delimiter(Some(&prefix)))?;
-        // Some tools mark a directory with an empty object of its own name.
-        let files = found.objects.iter().filter(|meta| meta.location != prefix);
-        Ok(DirectoryListing {
-            directories: found
-                .common_prefixes
-                .iter()
-                .filter_map(Path::filename)
-                .map(str::to_owned)
-                .collect(),
-            files: files.map(|meta| object(directory, meta)).collect(),
-        })
+        let (own, mut listing) = (path(directory)?, DirectoryListing::default());
+        let mut listed = Vec::new();
+        // One listing can show that the directory has another key.
+        while let Some(key) = self.keys(directory)?.into_iter().find(|key| !listed.contains(key)) {
+            let found = call(self.client.list_with_delimiter(Some(&key)))?;
+            // Some tools mark a directory with an empty object of its own name.
+            let files = found.objects.iter().filter(|meta| meta.location != own);
+            listing.files.extend(files.map(|meta| object(directory, meta)));
+            let directories = found.common_prefixes.iter().filter(|prefix| **prefix != own);
+            listing.directories.extend(directories.filter_map(Path::filename).map(str::to_owned));
+            listed.push(key);
+        }
+        listing.directories.sort();
+        listing.directories.dedup();
+        Ok(DirectoryListing { files: distinct(listing.files), ..listing })
     }
 
     fn walk(&self, directory: &Location) -> Result<Vec<ObjectInfo>> {
-        let mut found = self.0.list(Some(&path(directory)?));
         let mut files = Vec::new();
-        while let Some(meta) = call(found.try_next())? {
-            files.push(object(directory, &meta));
+        for key in self.keys(directory)? {
+            let mut found = self.client.list(Some(&key));
+            while let Some(meta) = call(found.try_next())? {
+                files.push(object(directory, &meta));
+            }
         }
-        Ok(files)
+        Ok(distinct(files))
     }
 
     fn put(&self, location: &Location, bytes: Bytes, how: Put) -> Result<()> {
         let mode = if how == Put::New { PutMode::Create } else { PutMode::Overwrite };
-        let path = path(location)?;
-        let put = || self.0.put_opts(&path, bytes.clone().into(), mode.clone().into());
-        // MinIO resets a connection after refusing a write on it, and the client does not repeat a
-        // conditional write. Callers already allow for one that is sent twice.
-        let reply = async {
-            for _ in 0..MAX_RESETS {
-                match put().await {
-                    Err(error) if was_reset(&error) => {}
-                    reply => return reply,
-                }
-            }
-            put().await
-        };
-        call(reply).map(drop)
+        self.write(&path(location)?, &bytes, mode)
     }
 
     fn create(&self, location: &Location) -> Result<Box<dyn Sink>> {
-        Ok(Box::new(NewObject {
-            client: self.0.clone(),
-            path: path(location)?,
-            start: Vec::new(),
-            parts: None,
-        }))
+        Ok(Box::new(NewObject::new(self.client.clone(), path(location)?)))
     }
 
     fn delete(&self, location: &Location) -> Result<()> {
-        match call(self.0.delete(&path(location)?)) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-            other => other,
-        }
+        let delete = |key| if_found(call(despite_resets(|| self.client.delete(key)))).map(drop);
+        self.keys(location)?.iter().try_for_each(delete)
+    }
+
+    fn move_directory(&self, from: &Location, to: &Location) -> Result<()> {
+        call(self.client.rename_if_not_exists(&path(from)?, &path(to)?))
     }
 
     fn delete_directory(&self, directory: &Location) -> Result<()> {
@@ -126,85 +140,43 @@ impl Backend for RemoteBackend {
 
     fn swap(&self, location: &Location, revise: Revision) -> Result<bool> {
         let path = path(location)?;
-        let found = if_found(call(async {
-            let reply = self.0.get(&path).await?;
-            Ok((reply.meta.clone(), reply.bytes().await?))
-        }))?;
+        let found = if_found(self.read(&path, None))?;
         let Some(bytes) = revise(found.as_ref().map(|(_, bytes)| &bytes[..]))? else {
             return Ok(false);
         };
         let mode = found.map_or(PutMode::Create, |(ObjectMeta { e_tag, version, .. }, _)| {
             PutMode::Update(UpdateVersion { e_tag, version })
         });
-        match call(self.0.put_opts(&path, bytes.into(), mode.into())) {
-            Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(false),
-            put => put.map(|_| true),
-        }
-    }
-}
-
-/// One request for a small file, and an upload in parts once it outgrows the first.
-struct NewObject {
-    client: Arc<dyn ObjectStore>,
-    path: Path,
-    start: Vec<u8>,
-    parts: Option<WriteMultipart>,
-}
-
-impl Write for NewObject {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let bytes = &bytes[..bytes.len().min(PART)];
-        if self.parts.is_none() && self.start.len() + bytes.len() <= PART {
-            self.start.extend_from_slice(bytes);
-            return Ok(bytes.len());
-        }
-        call(async {
-            let parts = match &mut self.parts {
-                Some(parts) => parts,
-                none => none.insert(WriteMultipart::new_with_chunk_size(
-                    self.client.put_multipart(&self.path).await?,
-                    PART,
-                )),
-            };
-            parts.wait_for_capacity(PARTS_IN_FLIGHT).await?;
-            parts.put(std::mem::take(&mut self.start).into());
-            parts.write(bytes);
-            Ok(())
-        })?;
-        Ok(bytes.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
-impl Sink for NewObject {
-    fn finish(mut self: Box<Self>) -> Result<()> {
-        match self.parts.take() {
-            Some(parts) => call(parts.finish()).map(drop),
-            None => {
-                call(self.client.put(&self.path, std::mem::take(&mut self.start).into())).map(drop)
+        match self.write(&path, &bytes, mode) {
+            // The change that got in first may be this one, sent twice.
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => {
+                Ok(if_found(self.read(&path, None))?.is_some_and(|(_, stored)| stored == bytes))
             }
+            written => written.map(|()| true),
         }
     }
 }
 
-impl Drop for NewObject {
-    fn drop(&mut self) {
-        // Stores charge for the parts of an upload that is never ended.
-        if let (Some(parts), Ok(runtime)) = (self.parts.take(), runtime()) {
-            runtime.spawn(parts.abort());
-        }
-    }
-}
-
-fn call<T>(request: impl Future<Output = object_store::Result<T>>) -> Result<T> {
+pub fn call<T>(request: impl Future<Output = object_store::Result<T>>) -> Result<T> {
     runtime()?;
     let reply = block_on(async { tokio::time::timeout(DEADLINE, request).await });
     reply
         .map_err(|_| err!(Io, "the store did not answer in {} s", DEADLINE.as_secs()))?
         .map_err(store_error)
+}
+
+/// MinIO resets a connection after refusing a write on it, which fails the next request. The client
+/// repeats neither a conditional write nor a deletion.
+async fn despite_resets<T, Request: Future<Output = object_store::Result<T>>>(
+    send: impl Fn() -> Request,
+) -> object_store::Result<T> {
+    for _ in 0..MAX_RESETS {
+        match send().await {
+            Err(error) if was_reset(&error) => {}
+            reply => return reply,
+        }
+    }
+    send().await
 }
 
 fn was_reset(error: &(dyn std::error::Error + 'static)) -> bool {
@@ -217,13 +189,30 @@ fn was_reset(error: &(dyn std::error::Error + 'static)) -> bool {
 
 pub fn store_error(error: object_store::Error) -> Error {
     use object_store::Error as Reply;
+    const NO_BUCKET: [&str; 2] = ["<Code>NoSuchBucket<", "<Code>ContainerNotFound<"];
+    // Credentials that could not be had.
+    if let Reply::Generic { source, .. } = &error
+        && let Some(ours) = source.downcast_ref::<Error>()
+    {
+        return ours.clone();
+    }
+    let says = |source: &dyn ToString, codes: &[&str]| {
+        let reply = source.to_string();
+        codes.iter().any(|code| reply.contains(code))
+    };
     let kind = match &error {
-        Reply::NotFound { source, .. } if source.to_string().contains("NoSuchBucket") => {
+        Reply::NotFound { source, .. } if says(source, &NO_BUCKET) => {
             return err!(NotFound, "no such bucket");
         }
         // From a listing. Callers would take `NotFound` for a table that is gone.
-        Reply::Generic { source, .. } if source.to_string().contains("<Code>NoSuchBucket<") => {
+        Reply::Generic { source, .. } if says(source, &NO_BUCKET) => {
             return err!(Io, "no such bucket");
+        }
+        // OSS answers a condition that it lacks with this code, and other stores with this status.
+        Reply::Generic { source, .. }
+            if says(source, &["<Code>NotImplemented<", "status code: 501"]) =>
+        {
+            ErrorKind::Unsupported
         }
         Reply::NotFound { .. } => return err!(NotFound, "no such file"),
         Reply::AlreadyExists { .. } | Reply::Precondition { .. } => ErrorKind::AlreadyExists,
@@ -236,6 +225,13 @@ pub fn store_error(error: object_store::Error) -> Error {
 
 fn path(location: &Location) -> Result<Path> {
     Path::parse(location.split().1).map_err(|cause| err!(Invalid, "{cause}").caused_by(cause))
+}
+
+/// Keeps one of the files that differ only in their slashes.
+fn distinct(mut files: Vec<ObjectInfo>) -> Vec<ObjectInfo> {
+    files.sort_by(|a, b| a.location.cmp(&b.location));
+    files.dedup_by(|a, b| a.location == b.location);
+    files
 }
 
 fn object(near: &Location, meta: &ObjectMeta) -> ObjectInfo {
