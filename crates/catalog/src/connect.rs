@@ -8,20 +8,26 @@ use tarnfs_base::error::{Result, bail};
 use tarnfs_base::store::Location;
 
 use crate::Catalog;
+use crate::glue::GlueCatalog;
 use crate::metastore::MetastoreCatalog;
-use crate::rest::{Credentials, RestCatalog};
+use crate::rest::RestCatalog;
+use crate::session::Credentials;
 
 /// `warehouse` is a name or a location, and only a REST catalog knows which.
 pub fn connect(env: Arc<Env>, uri: &str, warehouse: Option<&str>) -> Result<Arc<dyn Catalog>> {
     let roots = AllowedRoots::new(env, warehouse);
     Ok(match uri.split_once("://") {
-        Some(("http" | "https", _)) => {
-            Arc::new(RestCatalog::connect(roots, uri, warehouse, Credentials::from_environment())?)
-        }
+        Some(("http" | "https", _)) => Arc::new(RestCatalog::connect(
+            roots,
+            uri,
+            warehouse,
+            Credentials::from_environment(uri)?,
+        )?),
+        Some(("glue", _)) => Arc::new(GlueCatalog::connect(roots, uri, warehouse)?),
         Some(("thrift", _)) => Arc::new(MetastoreCatalog::connect(roots, uri, warehouse)?),
         _ => bail!(
             Invalid,
-            "a catalog's address starts with http:// or https:// (Iceberg REST), or thrift:// (Hive Metastore)"
+            "a catalog's address starts with http:// or https:// (Iceberg REST), thrift:// (Hive Metastore) or glue://"
         ),
     })
 }
@@ -53,6 +59,7 @@ impl AllowedRoots {
             bail!(Corrupt, "the catalog gives the location {recorded:?}, which is not absolute");
         }
         let location = Location::parse(recorded)?;
+        self.env.store.note_spelling(recorded);
         if let Some(allowed) = &self.allowed
             && let Some(real) = Location::given(location.as_str())?.local()
             && !allowed.iter().any(|root| real.starts_with(root))

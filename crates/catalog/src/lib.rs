@@ -1,8 +1,8 @@
 //! Finding tables, and swapping an Iceberg table's metadata atomically.
 //!
-//! A [`Catalog`] is a tree of namespaces and tables. There are three: a plain directory
-//! ([`PathCatalog`]), an Iceberg REST server, and a Hive Metastore. [`connect`] chooses between the
-//! last two by the address. Each tells which format a table has, and where it is.
+//! A [`Catalog`] is a tree of namespaces and tables. There are four: a plain directory
+//! ([`PathCatalog`]), an Iceberg REST server, a Hive Metastore, and AWS Glue. [`connect`] chooses among
+//! the last three by the address. Each tells which format a table has, and where it is.
 //!
 //! Hudi and Delta keep their own logs, so a location is all that they need. Which metadata file of
 //! an Iceberg table is current is for the catalog to say, through a [`MetadataPointer`]. Moving that pointer
@@ -12,12 +12,15 @@ mod commit_status;
 mod connect;
 mod deep_json;
 mod encode;
+mod glue;
 mod hadoop;
 mod metadata_name;
 pub mod metastore;
 mod path;
+mod publish;
 mod repair;
 mod rest;
+mod session;
 mod version;
 
 use std::sync::Arc;

@@ -34,6 +34,10 @@ pub fn hadoop_name(number: u64, gzip: bool) -> String {
     format!("v{number}{}", if gzip { GZIP } else { PLAIN })
 }
 
+pub fn catalog_name(number: u64, id: uuid::Uuid) -> String {
+    format!("{number:05}-{id}{PLAIN}")
+}
+
 pub fn is_gzip(name: &str) -> bool {
     !name.ends_with(PLAIN) || name.ends_with(GZIP)
 }

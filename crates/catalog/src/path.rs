@@ -12,6 +12,9 @@ use tarnfs_base::store::{ConditionalWrites, DirectoryListing, Location};
 use crate::hadoop::{self, PathPointer};
 use crate::{Catalog, CatalogEntry, MetadataPointer, metadata_name};
 
+/// Where a dropped table is kept, beside the others. Listings hide the name.
+const DROPPED: &str = ".dropped";
+
 pub struct PathCatalog {
     env: Arc<Env>,
     root: Location,
@@ -21,6 +24,22 @@ pub struct PathCatalog {
 impl PathCatalog {
     pub fn new(env: Arc<Env>, root: Location) -> Self {
         Self { env, root, conditional_writes: Arc::default() }
+    }
+
+    /// Drops a table and keeps its files, and tells where. By path a directory is the table's only
+    /// entry, so it moves to where no listing shows it.
+    pub fn set_aside(env: &Env, table: &Location) -> Result<Location> {
+        if !table.has_directories() {
+            bail!(
+                Unsupported,
+                "with no catalog a table is its files, and an object store cannot move them aside; \
+                 delete them with --purge --yes, or leave the table as it is"
+            );
+        }
+        let time = chrono::DateTime::from_timestamp_millis(env.clock.now_ms()).unwrap_or_default();
+        let name = format!("{}-{}", table.name(), time.format("%Y%m%dT%H%M%S%3fZ"));
+        let kept = table.parent().join(DROPPED).join(&name);
+        env.store.move_directory(table, &kept).map(|()| kept)
     }
 
     /// `None` for a name that could lead out of the root, or that listings hide.
@@ -129,6 +148,21 @@ impl Catalog for PathCatalog {
             bail!(AlreadyExists, "{directory} already holds other directories");
         }
         Ok(directory)
+    }
+
+    /// Moves the directory. Whether the table's format can stand that is for the caller to know.
+    fn rename(&self, from: &[String], to: &[String]) -> Result<()> {
+        let Some(directory) = self.locate(from) else {
+            bail!(Invalid, "a table cannot be renamed out of a directory that starts with a dot");
+        };
+        if !directory.has_directories() {
+            bail!(
+                Unsupported,
+                "an object store cannot move a directory, so only a catalog can rename the table; \
+                 copy its rows with `tarnfs create NEW --from TABLE`, and then drop it"
+            );
+        }
+        self.env.store.move_directory(&directory, &self.place(to)?)
     }
 }
 

@@ -10,10 +10,11 @@ use iceberg::spec::{
 };
 use iceberg::{TableCreation, TableUpdate};
 use serde::Deserialize;
+use serde_json::value::{RawValue, to_raw_value};
 
 use tarnfs_base::env::Env;
 use tarnfs_base::error::{Context, Error, ErrorKind, Result, bail, contain_panic, err};
-use tarnfs_base::store::{Location, ReadRange};
+use tarnfs_base::store::{Location, ReadRange, single_slashes};
 
 use crate::encode::EncodedSnapshots;
 use crate::repair;
@@ -86,6 +87,15 @@ impl MetadataVersion {
             }
             None => repair::parse(json)?,
         };
+        // New files get single slashes, so they must be recorded with single slashes.
+        if let Some((scheme, rest)) = metadata.location().split_once("://")
+            && rest.contains("//")
+        {
+            let mut members: BTreeMap<String, Box<RawValue>> = serde_json::from_slice(json)?;
+            let single = to_raw_value(&format!("{scheme}://{}", single_slashes(rest)))?;
+            members.insert("location".to_owned(), single);
+            return Self::parse_json(location, &serde_json::to_vec(&members)?);
+        }
         let mut refs = serde_json::from_slice::<Hidden>(json)?.refs.unwrap_or_default();
         tidy_refs(&mut refs, &metadata);
         let (metadata, refs) = (Arc::new(metadata), Arc::new(refs));

@@ -26,7 +26,7 @@ use crate::warehouse::{TableOverrides, Warehouse, WarehouseSettings};
 
 #[derive(clap::Args)]
 pub struct MountArgs {
-    /// A directory, or an s3://, gs://, az:// or hdfs:// URL; with --catalog, the warehouse to ask it for
+    /// A directory, or a URL such as s3://, gs://, abfss://, oss:// or hdfs://; with --catalog, the warehouse to ask it for
     #[arg(required_unless_present = "config")]
     warehouse: Option<String>,
     /// The directory to show it in
@@ -70,7 +70,7 @@ pub struct MountArgs {
     /// Never compact or expire in the background
     #[arg(long)]
     no_maintenance: bool,
-    /// An Iceberg REST catalog (http:// or https://) or a Hive Metastore (thrift://)
+    /// An Iceberg REST catalog (http:// or https://), a Hive Metastore (thrift://) or Glue (glue://)
     #[arg(long, value_name = "URI")]
     catalog: Option<String>,
     /// A Hive Metastore (thrift://) in which to keep each table registered

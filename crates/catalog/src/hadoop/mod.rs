@@ -121,7 +121,7 @@ impl PathPointer {
                 && other.scheme() == "hdfs"
                 && one.split().1 == other.split().1
         };
-        recorded == self.root
+        recorded.is_same_place(&self.root)
             || real(&recorded).is_some_and(|recorded| Some(recorded) == real(&self.root))
             || in_default_cluster(&recorded, &self.root)
             || in_default_cluster(&self.root, &recorded)

@@ -1,10 +1,10 @@
 //! An Iceberg REST catalog. The server owns the metadata files: a commit is a list of updates,
 //! with the conditions under which to apply them.
 
-mod session;
 mod table;
 #[cfg(test)]
 mod tests;
+mod vended;
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
@@ -17,18 +17,14 @@ use url::Url;
 
 use tarnfs_base::error::{Context, ErrorKind, Result, bail, err};
 
-pub use self::session::Credentials;
-
-use self::session::Session;
 use self::table::RestTable;
 use crate::connect::{AllowedRoots, is_directory_name};
+use crate::session::{Credentials, MAX_PAGES, Session};
 use crate::{Catalog, CatalogEntry, MetadataPointer};
 
 /// Servers differ on what a bare `+` or `;` in a path means, so all punctuation is encoded.
 const ENCODED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
 const DEFAULT_SEPARATOR: &str = "%1F";
-/// Ten million names at a common page size of 100.
-const MAX_PAGES: usize = 100_000;
 
 pub struct RestCatalog {
     session: Arc<Session>,
@@ -100,6 +96,14 @@ impl RestCatalog {
         let namespace = path.split_last().map_or(path, |(_, namespace)| namespace);
         path.iter().all(|name| is_directory_name(name))
             && !namespace.iter().any(|level| level.contains(&self.separator))
+    }
+
+    /// A table's namespace and name.
+    fn identifier<'a>(&self, path: &'a [String]) -> Result<(&'a [String], &'a String)> {
+        match path.split_last().filter(|_| self.is_addressable(path)) {
+            Some((name, namespace @ [_, ..])) => Ok((namespace, name)),
+            _ => bail!(Invalid, "name a catalog's table as NAMESPACE.TABLE"),
+        }
     }
 
     fn namespace_url(&self, namespace: &[String]) -> String {
@@ -240,11 +244,7 @@ impl Catalog for RestCatalog {
     }
 
     fn create(&self, path: &[String], table: TableCreation) -> Result<Arc<dyn MetadataPointer>> {
-        let Some((name, namespace @ [_, ..])) =
-            path.split_last().filter(|_| self.is_addressable(path))
-        else {
-            bail!(Invalid, "name a catalog's table as NAMESPACE.TABLE");
-        };
+        let (namespace, name) = self.identifier(path)?;
         self.ensure_namespace(namespace)?;
         let mut properties = table.properties;
         properties.insert("format-version".to_owned(), (table.format_version as u8).to_string());
@@ -266,6 +266,28 @@ impl Catalog for RestCatalog {
             }
             reply => reply.and_then(|_| self.table(namespace, name)),
         }
+    }
+
+    fn rename(&self, from: &[String], to: &[String]) -> Result<()> {
+        let ((namespace, name), (new_namespace, new_name)) =
+            (self.identifier(from)?, self.identifier(to)?);
+        self.ensure_namespace(new_namespace)?;
+        let request = json!({
+            "source": {"namespace": namespace, "name": name},
+            "destination": {"namespace": new_namespace, "name": new_name},
+        });
+        match self.session.post(&parse(&format!("{}/tables/rename", self.base))?, &request) {
+            Err(error) if error.kind() == ErrorKind::Conflict => {
+                bail!(AlreadyExists, "{} already exists", to.join("."))
+            }
+            reply => reply.map(drop),
+        }
+    }
+
+    fn forget(&self, path: &[String]) -> Result<()> {
+        let (namespace, name) = self.identifier(path)?;
+        let url = format!("{}?purgeRequested=false", self.table_url(namespace, name));
+        self.session.delete(&parse(&url)?)
     }
 }
 

@@ -17,8 +17,9 @@ use url::Url;
 use tarnfs_base::error::{ErrorKind, Result, bail};
 use tarnfs_base::store::Location;
 
-use super::session::{HttpReply, Session};
+use super::vended::StorageAccess;
 use crate::connect::AllowedRoots;
+use crate::session::{HttpReply, Session};
 use crate::{MetadataPointer, MetadataVersion};
 
 pub struct RestTable {
@@ -28,6 +29,8 @@ pub struct RestTable {
     identifier: serde_json::Value,
     /// The metadata file last loaded, and the server's tag for that reply.
     tagged: Mutex<Option<(Location, String)>>,
+    /// The directories that the store reaches with this table's credentials.
+    vended: Mutex<BTreeSet<Location>>,
 }
 
 #[derive(Deserialize)]
@@ -44,7 +47,7 @@ impl RestTable {
         url: Url,
         identifier: serde_json::Value,
     ) -> Self {
-        Self { session, roots, url, identifier, tagged: Mutex::default() }
+        Self { session, roots, url, identifier, tagged: Mutex::default(), vended: Mutex::default() }
     }
 
     /// Java's server wants a new partitioning, and its fields, to come with their ids.
@@ -79,6 +82,12 @@ impl MetadataPointer for RestTable {
             return Ok(known.clone());
         }
         let version = version_in(&reply, known)?;
+        let is_new = known.is_none_or(|known| known.location != version.location);
+        if is_new && self.session.takes_vended_credentials() {
+            let access: StorageAccess = reply.json()?;
+            let (env, directories) = (&self.roots.env, &mut self.vended.lock());
+            access.install(env, &self.session, &self.url, &version, directories)?;
+        }
         *self.tagged.lock() = reply.etag.map(|etag| (version.location.clone(), etag));
         Ok(version)
     }

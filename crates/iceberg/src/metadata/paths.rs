@@ -59,6 +59,7 @@ impl<'a> RecordedPath<'a> {
 impl IcebergTable {
     /// Where a file that metadata names really is. A copied table's paths lead into the copy.
     pub fn resolve(&self, recorded: &str) -> Result<Location> {
+        self.env.store.note_spelling(recorded);
         let mut roots = [self.metadata().location()].into_iter().chain(self.written_at.as_deref());
         let inside =
             roots.find_map(|root| RecordedPath::new(recorded).beneath(RecordedPath::new(root)));
@@ -112,6 +113,10 @@ pub(crate) fn written_at(
     let Some((directory, name)) = elsewhere.and_then(|list| list.rsplit_once("/metadata/")) else {
         return Ok(None);
     };
+    // It is the same directory if it differs only by a doubled slash, or in Azure by its scheme.
+    if Location::parse(directory).is_ok_and(|directory| directory.is_same_place(root)) {
+        return Ok(None);
+    }
     Ok(env.store.exists(&root.join("metadata").join(name))?.then(|| directory.to_owned()))
 }
 

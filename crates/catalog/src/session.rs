@@ -1,4 +1,4 @@
-//! HTTP for a REST catalog: credentials, retries, and what a failure says of a change.
+//! HTTP for a REST catalog or Glue: credentials, retries, and what a failure says of a change.
 //!
 //! A request is repeated only if the server cannot have acted on it. When a reply carries
 //! `Retry-After`, every request of the session waits for that time, not only the one refused.
@@ -12,16 +12,18 @@ use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
 use parking_lot::Mutex;
-use reqwest::header::{CONTENT_TYPE, ETAG, IF_NONE_MATCH, RETRY_AFTER};
-use reqwest::{RequestBuilder, StatusCode};
+use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, ETAG, IF_NONE_MATCH, RETRY_AFTER};
+use reqwest::{Request, RequestBuilder, StatusCode};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use url::Url;
 
 use tarnfs_base::env::Env;
 use tarnfs_base::error::{Error, ErrorKind, Result, bail, err};
-use tarnfs_base::store::block_on;
+use tarnfs_base::store::{AwsAccount, Location, Settings, block_on};
 
+/// Ten million names at a common page size of 100.
+pub const MAX_PAGES: usize = 100_000;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const REPLY_TIMEOUT: Duration = Duration::from_secs(60);
 const ATTEMPTS: u32 = 4;
@@ -44,17 +46,37 @@ pub struct Credentials {
     pub client: Option<String>,
     pub oauth_uri: Option<String>,
     pub scope: Option<String>,
+    /// The account that signs each request with AWS's Signature Version 4, and the service's name.
+    pub signer: Option<(AwsAccount, String)>,
+    /// Whether to ask the catalog for credentials to its tables' files.
+    pub takes_vended: bool,
 }
 
 impl Credentials {
-    pub fn from_environment() -> Self {
+    /// For the REST catalog at `uri`.
+    pub fn from_environment(uri: &str) -> Result<Self> {
         let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
-        Self {
+        let signer = |service: String| {
+            if !service.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-') {
+                bail!(Invalid, "TARNFS_CATALOG_SIGV4 must be a service's name, such as glue");
+            }
+            Ok((AwsAccount::new(Settings::of(&Location::parse(uri)?)?)?, service))
+        };
+        let takes_vended = variable("TARNFS_CATALOG_VENDED_CREDENTIALS").map(|flag| flag.parse());
+        Ok(Self {
             token: variable("TARNFS_CATALOG_TOKEN"),
             client: variable("TARNFS_CATALOG_CREDENTIAL"),
             oauth_uri: variable("TARNFS_CATALOG_OAUTH_URI"),
             scope: variable("TARNFS_CATALOG_SCOPE"),
-        }
+            signer: variable("TARNFS_CATALOG_SIGV4").map(signer).transpose()?,
+            takes_vended: takes_vended.unwrap_or(Ok(false)).map_err(|_| {
+                err!(Invalid, "TARNFS_CATALOG_VENDED_CREDENTIALS must be true or false")
+            })?,
+        })
+    }
+
+    pub fn signed(account: AwsAccount, service: &str) -> Self {
+        Self { signer: Some((account, service.to_owned())), ..Self::default() }
     }
 
     fn id_and_secret(&self) -> Option<(Option<&str>, &str)> {
@@ -94,10 +116,7 @@ impl HttpReply {
     pub fn json<T: DeserializeOwned>(&self) -> Result<T> {
         serde_json::from_slice(&self.body).map_err(|cause| {
             let (line, column) = (cause.line(), cause.column());
-            err!(
-                Corrupt,
-                "the reply is not an Iceberg REST catalog's, at line {line}, column {column}"
-            )
+            err!(Corrupt, "the reply is not a catalog's, at line {line}, column {column}")
         })
     }
 
@@ -133,9 +152,35 @@ impl Session {
 
     /// With the tag of an earlier reply, the catalog may answer that nothing changed.
     pub fn get(&self, url: &Url, etag: Option<&str>) -> Result<HttpReply> {
-        self.send(ErrorKind::Io, || match etag {
-            Some(etag) => self.http.get(url.clone()).header(IF_NONE_MATCH, etag),
-            None => self.http.get(url.clone()),
+        self.send(ErrorKind::Io, || {
+            let mut request = self.http.get(url.clone());
+            if self.takes_vended_credentials() {
+                request = request.header("X-Iceberg-Access-Delegation", "vended-credentials");
+            }
+            etag.into_iter().fold(request, |request, etag| request.header(IF_NONE_MATCH, etag))
+        })
+    }
+
+    pub fn takes_vended_credentials(&self) -> bool {
+        self.credentials.takes_vended
+    }
+
+    pub fn delete(&self, url: &Url) -> Result<()> {
+        self.send(ErrorKind::OutcomeUnknown, || self.http.delete(url.clone())).map(drop)
+    }
+
+    /// Makes a call in AWS's JSON protocol, where reads are POSTs too. See [`Session::send`].
+    pub fn call_aws(
+        &self,
+        url: &Url,
+        target: &str,
+        body: &serde_json::Value,
+        in_doubt: ErrorKind,
+    ) -> Result<HttpReply> {
+        let body = Bytes::from(body.to_string());
+        self.send(in_doubt, || {
+            let request = self.http.post(url.clone()).header("X-Amz-Target", target);
+            request.header(CONTENT_TYPE, "application/x-amz-json-1.1").body(body.clone())
         })
     }
 
@@ -165,10 +210,8 @@ impl Session {
         in_doubt: ErrorKind,
         request: &impl Fn() -> RequestBuilder,
     ) -> Result<HttpReply> {
-        let signed = |token: &Option<String>| match token {
-            Some(token) => self.exchange(request().bearer_auth(token), in_doubt),
-            None => self.exchange(request(), in_doubt),
-        };
+        let signed =
+            |token: &Option<String>| self.exchange(self.authorize(request(), token)?, in_doubt);
         let mut token = self.token_other_than(None)?;
         let mut reply = signed(&token)?;
         if reply.is_unauthenticated() && self.credentials.client.is_some() {
@@ -179,6 +222,18 @@ impl Session {
             return Ok(reply);
         }
         Err(self.refusal(&reply, in_doubt, token.as_deref()))
+    }
+
+    fn authorize(&self, request: RequestBuilder, token: &Option<String>) -> Result<Request> {
+        let mut request = build(token.iter().fold(request, RequestBuilder::bearer_auth))?;
+        if let Some((account, service)) = &self.credentials.signer {
+            // The signature takes the token's header. Iceberg's own client moves the token here.
+            if let Some(bearer) = request.headers_mut().remove(AUTHORIZATION) {
+                request.headers_mut().insert("Original-Authorization", bearer);
+            }
+            account.sign(service, &mut request)?;
+        }
+        Ok(request)
     }
 
     /// The token to send, which is a new one if the last is `refused` or is about to expire. The
@@ -220,8 +275,8 @@ impl Session {
             vec![("grant_type", "client_credentials"), ("client_secret", secret), ("scope", scope)];
         form.extend(id.map(|id| ("client_id", id)));
         let asked_ms = self.env.clock.now_ms();
-        let reply =
-            self.exchange(self.http.post(self.oauth_url.clone()).form(&form), ErrorKind::Io)?;
+        let request = build(self.http.post(self.oauth_url.clone()).form(&form))?;
+        let reply = self.exchange(request, ErrorKind::Io)?;
         if !reply.status.is_success() {
             let error = self.refusal(&reply, ErrorKind::Io, old);
             let kind =
@@ -260,12 +315,12 @@ impl Session {
         Ok(())
     }
 
-    fn exchange(&self, request: RequestBuilder, in_doubt: ErrorKind) -> Result<HttpReply> {
+    fn exchange(&self, request: Request, in_doubt: ErrorKind) -> Result<HttpReply> {
         self.wait_for_retry_after()?;
         self.env.metrics.add("catalog_requests_total", &[], 1);
         let failed = |cause| transport_error(cause, in_doubt);
         block_on(async {
-            let mut response = request.send().await.map_err(failed)?;
+            let mut response = self.http.execute(request).await.map_err(failed)?;
             let header = |name| response.headers().get(name)?.to_str().ok();
             let etag = header(ETAG).map(str::to_owned);
             if let Some(time) = header(RETRY_AFTER).filter(|_| !response.status().is_success()) {
@@ -285,29 +340,53 @@ impl Session {
     }
 
     fn refusal(&self, reply: &HttpReply, in_doubt: ErrorKind, token: Option<&str>) -> Error {
+        let body: serde_json::Value = reply.json().unwrap_or_default();
+        let exception = body["__type"].as_str().and_then(|name| name.rsplit('#').next());
         let kind = match reply.status.as_u16() {
             401 | 403 | AUTHENTICATION_TIMEOUT => ErrorKind::Denied,
             404 => ErrorKind::NotFound,
             409 => ErrorKind::Conflict,
             429 => ErrorKind::Io,
             408 | 500.. => in_doubt,
-            400 => ErrorKind::Invalid,
+            400 => exception.map_or(ErrorKind::Invalid, |name| aws_error_kind(name, in_doubt)),
             _ => ErrorKind::Unsupported,
         };
-        let body: serde_json::Value = reply.json().unwrap_or_default();
-        let places = ["/error/message", "/error_description", "/error"];
+        let places = ["/error/message", "/error_description", "/error", "/message", "/Message"];
         let said = places.iter().find_map(|place| body.pointer(place)?.as_str());
-        let mut reason = said.unwrap_or("no reason given").to_owned();
+        // AWS repeats a request whose signature is wrong, session token and all.
+        let said = said.and_then(|said| said.split("The Canonical String").next());
+        let said = exception.into_iter().chain([said.unwrap_or("no reason given").trim()]);
+        let mut reason = said.collect::<Vec<_>>().join(": ");
         let secrets = [token, self.credentials.id_and_secret().map(|(_, secret)| secret)];
         for secret in secrets.into_iter().flatten().filter(|secret| !secret.is_empty()) {
             reason = reason.replace(secret, "[secret]");
         }
         let mut reason: String = reason.chars().take(MAX_REASON_CHARS).collect();
-        if reply.is_unauthenticated() && token.is_none() && self.credentials.client.is_none() {
+        let has_identity = self.credentials.client.is_some() || self.credentials.signer.is_some();
+        if reply.is_unauthenticated() && token.is_none() && !has_identity {
             reason += "; set TARNFS_CATALOG_TOKEN or TARNFS_CATALOG_CREDENTIAL";
         }
         Error::new(kind, format_args!("the catalog answered {}: {reason}", reply.status))
     }
+}
+
+/// AWS answers 400 to nearly everything, and names what happened in the body.
+fn aws_error_kind(exception: &str, in_doubt: ErrorKind) -> ErrorKind {
+    match exception.trim_end_matches("Exception") {
+        "EntityNotFound" => ErrorKind::NotFound,
+        "AlreadyExists" => ErrorKind::AlreadyExists,
+        "ConcurrentModification" => ErrorKind::Conflict,
+        "AccessDenied" | "ExpiredToken" | "InvalidSignature" | "UnrecognizedClient" => {
+            ErrorKind::Denied
+        }
+        "Throttling" => ErrorKind::Io,
+        "InternalService" | "OperationTimeout" => in_doubt,
+        _ => ErrorKind::Invalid,
+    }
+}
+
+fn build(request: RequestBuilder) -> Result<Request> {
+    request.build().map_err(|cause| transport_error(cause, ErrorKind::Io))
 }
 
 fn transport_error(cause: reqwest::Error, in_doubt: ErrorKind) -> Error {
