@@ -7,14 +7,18 @@ mod compact;
 mod create;
 mod ddl;
 mod demo;
+mod drop;
 mod expire;
 mod history;
+mod leaving;
+mod list;
 mod logging;
 mod manual;
 mod mount;
 mod outbox;
 mod output;
 mod put;
+mod rename;
 mod report;
 mod rollback;
 mod status;
@@ -51,6 +55,12 @@ enum Command {
     Create(create::CreateArgs),
     /// Let tarnfs write a Hudi or Delta table that another engine made
     Adopt(adopt::AdoptArgs),
+    /// List the tables of a warehouse or a catalog
+    List(list::ListArgs),
+    /// Give a table another name
+    Rename(rename::RenameArgs),
+    /// Take a table out of its warehouse; its files are kept unless --purge is given
+    Drop(drop::DropArgs),
     /// Commit files to a table, as its inbox would
     Put(put::PutArgs),
     /// Show a warehouse's tables in a directory
@@ -100,6 +110,9 @@ pub fn main() -> ExitCode {
         Command::History(args) => history::run(args),
         Command::Create(args) => create::run(args),
         Command::Adopt(args) => adopt::run(args),
+        Command::List(args) => list::run(args),
+        Command::Rename(args) => rename::run(args),
+        Command::Drop(args) => drop::run(args),
         Command::Alter(args) => alter::run(args),
         Command::Tag(args) => tag::run(args),
         Command::Rollback(args) => rollback::run(args),

@@ -9,7 +9,7 @@ use nix::sys::statfs::{FUSE_SUPER_MAGIC, statfs};
 use tarnfs_base::cache::Cache;
 
 use tarnfs_base::env::Env;
-use tarnfs_base::error::{ErrorKind, Result, bail, err};
+use tarnfs_base::error::{Error, ErrorKind, Result, bail, err};
 use tarnfs_base::memory::Memory;
 use tarnfs_base::metrics::Metrics;
 use tarnfs_base::store::{Location, Store};
@@ -27,7 +27,7 @@ const DEFAULT_CACHES: usize = 256;
 static MOUNTED_TABLE: OnceLock<PathBuf> = OnceLock::new();
 
 /// A catalog, and a table's path in it.
-type TableAddress = (Arc<Env>, Arc<dyn Catalog>, Vec<String>);
+pub type TableAddress = (Arc<Env>, Arc<dyn Catalog>, Vec<String>);
 
 #[derive(clap::Args, Clone)]
 pub struct EnvArgs {
@@ -49,7 +49,7 @@ pub struct EnvArgs {
 pub struct TableArgs {
     /// The table's location, its directory in a mount, or with --catalog its name
     pub table: String,
-    /// An Iceberg REST catalog (http:// or https://) or a Hive Metastore (thrift://)
+    /// An Iceberg REST catalog (http:// or https://), a Hive Metastore (thrift://) or Glue (glue://)
     #[arg(long, value_name = "URI")]
     pub catalog: Option<String>,
     /// The warehouse to ask the catalog for
@@ -122,6 +122,17 @@ impl EnvArgs {
 impl TableArgs {
     pub fn open(&self) -> Result<(Arc<Env>, Arc<OpenTable>)> {
         let (env, catalog, path) = self.catalog()?;
+        let table = self.open_in(&env, catalog, &path)?;
+        Ok((env, table))
+    }
+
+    /// Opens the table at the address that [`TableArgs::catalog`] gave.
+    pub fn open_in(
+        &self,
+        env: &Arc<Env>,
+        catalog: Arc<dyn Catalog>,
+        path: &[String],
+    ) -> Result<Arc<OpenTable>> {
         // A table that is named by its directory in a mount has the settings that it has there.
         let mount = self.mount().unwrap_or_default();
         let settings = WarehouseSettings {
@@ -130,13 +141,11 @@ impl TableArgs {
             outbox_directory: mount.outbox_directory.as_deref().map(Location::parse).transpose()?,
             ..WarehouseSettings::default()
         };
-        let table = Warehouse::new(env.clone(), catalog, settings).table(&path)?;
-        Ok((
-            env,
-            table.ok_or_else(|| {
-                err!(NotFound, "there is no Iceberg, Hudi or Delta table at {}", self.table)
-            })?,
-        ))
+        Warehouse::new(env.clone(), catalog, settings).table(path)?.ok_or_else(|| self.no_table())
+    }
+
+    pub(super) fn no_table(&self) -> Error {
+        err!(NotFound, "there is no Iceberg, Hudi or Delta table at {}", self.table)
     }
 
     /// For a command that writes without opening the table; an opened table refuses by itself.
@@ -147,23 +156,21 @@ impl TableArgs {
         Ok(())
     }
 
-    fn mount(&self) -> Option<MountStatus> {
+    pub(super) fn mount(&self) -> Option<MountStatus> {
         let location = Location::given(&self.table).ok().filter(|_| self.catalog.is_none());
         location.as_ref().and_then(mounted).map(|(mount, _)| mount)
     }
 
     /// The catalog that has the table, or would have it, and the table's path in it.
     pub fn catalog(&self) -> Result<TableAddress> {
-        let names = |path: &str, separator| {
-            path.split(separator).filter(|name| !name.is_empty()).map(str::to_owned).collect()
-        };
         if let Some(uri) = &self.catalog {
-            let separator = if self.table.contains('/') { '/' } else { '.' };
-            return self.in_catalog(uri, self.warehouse.as_deref(), names(&self.table, separator));
+            let path = Self::names_in_catalog(&self.table);
+            return self.in_catalog(uri, self.warehouse.as_deref(), path);
         }
         let location = Location::given(&self.table)?;
         let Some((mount, path)) = mounted(&location) else {
             let env = self.env.env(&location)?;
+            env.store.note_spelling(&self.table);
             let catalog = Arc::new(PathCatalog::new(env.clone(), location.parent()));
             return Ok((env, catalog, names(location.name(), '/')));
         };
@@ -174,6 +181,11 @@ impl TableArgs {
         let warehouse = Location::parse(&mount.warehouse)?;
         let env = self.env.env(&warehouse)?;
         Ok((env.clone(), Arc::new(PathCatalog::new(env, warehouse)), names(path, '/')))
+    }
+
+    /// The levels of `namespace.table`, or of `namespace/table`.
+    pub(super) fn names_in_catalog(name: &str) -> Vec<String> {
+        names(name, if name.contains('/') { '/' } else { '.' })
     }
 
     fn in_catalog(
@@ -187,6 +199,10 @@ impl TableArgs {
     }
 }
 
+fn names(path: &str, separator: char) -> Vec<String> {
+    path.split(separator).filter(|name| !name.is_empty()).map(str::to_owned).collect()
+}
+
 /// Has the mount through which a table was named show what the command did to it. A mount asks
 /// the store before it says that a snapshot does not exist.
 pub fn refresh_mount() {
@@ -197,25 +213,36 @@ pub fn refresh_mount() {
 
 /// What a mount's `status.json` says that it shows.
 #[derive(Default, serde::Deserialize)]
-struct MountStatus {
-    warehouse: String,
-    catalog: Option<String>,
+pub(super) struct MountStatus {
+    pub warehouse: String,
+    pub catalog: Option<String>,
+    pub inboxes: Option<Vec<InboxStatus>>,
     read_only: bool,
     #[serde(default)]
     table_settings: TableOverrides,
     outbox_directory: Option<String>,
 }
 
+/// The drops that a mount holds for one table.
+#[derive(serde::Deserialize)]
+pub(super) struct InboxStatus {
+    pub table: String,
+    pub staged: u64,
+    pub waiting: u64,
+}
+
+impl MountStatus {
+    pub fn read(root: &Path) -> Option<Self> {
+        serde_json::from_slice(&std::fs::read(root.join(CONTROL).join("status.json")).ok()?).ok()
+    }
+}
+
 /// The tarnfs mount that a location is in, and the location's path within it.
-fn mounted(location: &Location) -> Option<(MountStatus, &str)> {
+pub(super) fn mounted(location: &Location) -> Option<(MountStatus, &str)> {
     let is_fuse = |level: &&Path| {
         statfs(*level).is_ok_and(|found| found.filesystem_type() == FUSE_SUPER_MAGIC)
     };
     location.local()?.ancestors().filter(is_fuse).find_map(|root| {
-        let status = std::fs::read(root.join(CONTROL).join("status.json")).ok()?;
-        Some((
-            serde_json::from_slice(&status).ok()?,
-            location.relative_to(&Location::from_path(root).ok()?)?,
-        ))
+        Some((MountStatus::read(root)?, location.relative_to(&Location::from_path(root).ok()?)?))
     })
 }

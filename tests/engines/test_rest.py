@@ -1,5 +1,6 @@
 """Tables in Iceberg's reference REST catalog, beside PyIceberg as another client."""
 
+import json
 import os
 from concurrent.futures import ThreadPoolExecutor
 
@@ -88,6 +89,36 @@ class TestCatalog:
         assert "--allow-path" in confined.errors()
         allowed = tarnfs.mount(tmp_path / "other", "--catalog", uri, "--allow-path", warehouse)
         assert read_views(allowed / "outside/t/current").to_pylist() == [{"n": 1}]
+
+    def test_list_rename_and_drop(self, tarnfs, catalog):
+        uri, warehouse, _ = catalog
+        flags = ["--catalog", uri, "--warehouse", warehouse]
+        orders = Orders(tarnfs, "before.orders", *flags)
+        orders.churn(100)
+        tarnfs("create", "before.taken", *flags, "--columns", "n int")
+        assert "already exists" in tarnfs.fails("rename", "before.orders", "taken", *flags)
+        mount = tarnfs.mount(warehouse, "--catalog", uri, "--refresh", "0s", "--no-maintenance")
+        (staged := mount / "before/orders/inbox/a.tmp").write_text("id\n1\n")
+        assert "holds 1 file" in tarnfs.fails("rename", "before.orders", "after.sales", *flags)
+        staged.unlink()
+        tarnfs("rename", "before.orders", "after.sales", *flags)
+        names = set(tarnfs("list", *flags).split())
+        assert {"before.taken", "after.sales"} <= names and "before.orders" not in names
+        orders.upsert(range(5), mount / "after/sales/inbox")
+        assert rows(read_views(mount / "after/sales/current")) == orders.rows()
+
+        # A rename moves no file, so a new table of the old name shares the old one's directory.
+        twin = Orders(tarnfs, "before.orders", *flags)
+        twin.churn(50)
+        assert json.loads(tarnfs("drop", "before.orders", *flags, "--purge", "--yes", "--json"))[
+            "left"
+        ]
+        tarnfs("verify", "after.sales", *flags)
+        kept = json.loads(tarnfs("drop", mount / "after/sales", "--json"))["location"]
+        assert tarnfs("list", "after", *flags) == ""
+        assert rows(read_views(tarnfs.mount(kept) / "current")) == orders.rows()
+        purged = json.loads(tarnfs("drop", "before.taken", *flags, "--purge", "--yes", "--json"))
+        assert not os.path.exists(purged["location"])
 
     def test_a_catalog_that_is_not_there_fails_the_command(self, tarnfs, catalog):
         scheme = catalog[0].split(":")[0]

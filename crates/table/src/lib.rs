@@ -67,7 +67,8 @@ pub use slice::{Contents, DeadRows, DerivedFile, Slice, SliceFile};
 pub use snapshot::{Counts, DropSource, Snapshot};
 pub use time::{WriterZone, snapshot_at};
 pub use upkeep::{
-    Adoption, AdoptionReport, Expired, ExpiryBacklog, LockKind, Proceed, RetentionOverrides, Upkeep,
+    Adoption, AdoptionReport, Expired, ExpiryBacklog, LockKind, OwnFiles, Proceed,
+    RetentionOverrides, Upkeep,
 };
 pub use writable::{
     CommitOutcome, TableFile, Transaction, Writable, WriteBase, back_off, rerun_if_expired,

@@ -1,6 +1,6 @@
 //! What is done to a table besides committing rows: alteration, tags, rollback and deleting files.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use iceberg::TableUpdate;
@@ -35,6 +35,12 @@ pub trait Upkeep {
     /// Commits a snapshot with the rows of an earlier one, and gives that earlier one.
     fn rollback(&self, snapshot: &str, dry_run: bool) -> Result<Snapshot>;
 
+    /// Runs `rename`, which moves the table's directory to `to`, if the table can stand that.
+    fn relocate(&self, to: &Location, rename: &dyn Fn() -> Result<()>) -> Result<()>;
+
+    /// The files that are this table's alone. It fails if another table may use them.
+    fn own_files(&self) -> Result<OwnFiles>;
+
     /// What has expired in the version last seen. It asks the store only for outboxes' positions.
     fn expiry_backlog(&self) -> Result<ExpiryBacklog>;
 
@@ -53,6 +59,14 @@ pub trait Upkeep {
         dry_run: bool,
         proceed: Proceed,
     ) -> Result<Vec<Location>>;
+}
+
+/// What goes when a table is dropped with its data.
+pub struct OwnFiles {
+    /// The files that make its directory a table. While they are deleted, in this order, it reads as
+    /// its newest version or not at all.
+    pub metadata: Vec<Location>,
+    pub rest: BTreeSet<Location>,
 }
 
 #[derive(Debug, Default)]

@@ -7,6 +7,7 @@ mod columns;
 mod expire;
 mod orphans;
 mod redefine;
+mod retire;
 mod rollback;
 
 use std::collections::BTreeMap;
@@ -18,7 +19,8 @@ use tarnfs_base::error::{ErrorKind, Result, bail};
 use tarnfs_base::store::Location;
 use tarnfs_table::{
     ADOPTED, Adoption, AdoptionReport, Expired, ExpiryBacklog, KEY, LOCK, LockKind, ORDERING,
-    Proceed, Redefinition, RetentionOverrides, Snapshot, TableDefinition, Upkeep, WriteBase, tags,
+    OwnFiles, Proceed, Redefinition, RetentionOverrides, Snapshot, TableDefinition, Upkeep,
+    WriteBase, tags,
 };
 
 pub use redefine::{FILE_RETENTION, create, interval};
@@ -85,6 +87,14 @@ impl Upkeep for DeltaHead {
             let target = tags::find(&**table, snapshot)?;
             Ok((table.restoring(target)?.filter(|_| !dry_run), target.clone()))
         })
+    }
+
+    fn relocate(&self, to: &Location, rename: &dyn Fn() -> Result<()>) -> Result<()> {
+        self.refresh()?.check_movable(to).and_then(|()| rename())
+    }
+
+    fn own_files(&self) -> Result<OwnFiles> {
+        self.refresh()?.own_files()
     }
 
     fn expiry_backlog(&self) -> Result<ExpiryBacklog> {

@@ -10,6 +10,7 @@ mod clean;
 mod compact;
 mod create;
 mod orphans;
+mod retire;
 mod rollback;
 mod savepoint;
 
@@ -20,7 +21,7 @@ use iceberg::TableUpdate;
 use tarnfs_base::error::{Result, bail};
 use tarnfs_base::store::Location;
 use tarnfs_table::{
-    Adoption, AdoptionReport, CommitOutcome, Expired, ExpiryBacklog, ORDERING, Proceed,
+    Adoption, AdoptionReport, CommitOutcome, Expired, ExpiryBacklog, ORDERING, OwnFiles, Proceed,
     Redefinition, RetentionOverrides, Snapshot, TableDefinition, Upkeep, WRITE_MODE, WriteBase,
     WriteMode, retry_lost_races, tags,
 };
@@ -100,6 +101,14 @@ impl Upkeep for HudiHead {
 
     fn rollback(&self, snapshot: &str, dry_run: bool) -> Result<Snapshot> {
         rollback::roll_back(self, snapshot, dry_run)
+    }
+
+    fn relocate(&self, to: &Location, rename: &dyn Fn() -> Result<()>) -> Result<()> {
+        retire::relocate(self, to, rename)
+    }
+
+    fn own_files(&self) -> Result<OwnFiles> {
+        self.refresh()?.own_files()
     }
 
     fn expiry_backlog(&self) -> Result<ExpiryBacklog> {

@@ -7,6 +7,7 @@
 mod expire;
 mod history;
 mod orphans;
+mod own_files;
 mod reachable;
 mod retention;
 
@@ -18,8 +19,8 @@ use iceberg::TableUpdate;
 use tarnfs_base::error::{Result, bail};
 use tarnfs_base::store::Location;
 use tarnfs_table::{
-    Adoption, AdoptionReport, Expired, ExpiryBacklog, Proceed, RetentionOverrides, Snapshot,
-    TableDefinition, Upkeep, rerun_if_expired,
+    Adoption, AdoptionReport, Expired, ExpiryBacklog, OwnFiles, Proceed, RetentionOverrides,
+    Snapshot, TableDefinition, Upkeep, rerun_if_expired,
 };
 
 use crate::{IcebergTable, TableHead};
@@ -59,6 +60,18 @@ impl Upkeep for TableHead {
 
     fn rollback(&self, snapshot: &str, dry_run: bool) -> Result<Snapshot> {
         history::rollback(self, snapshot, dry_run)
+    }
+
+    fn relocate(&self, _: &Location, _: &dyn Fn() -> Result<()>) -> Result<()> {
+        bail!(
+            Unsupported,
+            "Iceberg's metadata names each file by its whole path, so only a catalog can rename the \
+             table; copy its rows with `tarnfs create NEW --from TABLE`, and then drop it"
+        )
+    }
+
+    fn own_files(&self) -> Result<OwnFiles> {
+        on_latest(self, |table| own_files::own_files(table))
     }
 
     fn expiry_backlog(&self) -> Result<ExpiryBacklog> {
