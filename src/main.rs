@@ -9,6 +9,7 @@ mod cli;
 mod define;
 mod fuse;
 mod hive;
+mod mirror;
 mod outbox;
 #[cfg(test)]
 mod simulation;

@@ -6,7 +6,7 @@ use tarnfs_write::partitions::{Filter, drop_partitions};
 
 use super::TableArgs;
 use super::report::{Planned, ReportArgs, count};
-use crate::define::{Alteration, alter, parse_property, split_list};
+use crate::define::{Alteration, alter, parse_property, retype, split_list};
 
 // Flags such as --catalog may follow the action as well as precede it.
 #[derive(clap::Args)]
@@ -33,6 +33,8 @@ enum AlterCommand {
     DropColumn { name: String },
     /// Widen int to bigint, float to double, or a decimal to more digits
     WidenColumn(NameAndType),
+    /// Rewrite a column in another type, in its place, if every value converts exactly
+    RetypeColumn(NameAndType),
     /// Partition new files by these fields, or with '' by none
     PartitionBy {
         #[arg(required = true)]
@@ -76,29 +78,35 @@ pub fn run(args: AlterArgs) -> Result<()> {
     let AlterArgs { target, action, dry_run, report } = args;
     let table = target.open()?.1;
     let head = table.head_for_maintenance()?;
-    let alteration = match action {
+    let apply = |alteration| alter(&*head, &alteration, dry_run);
+    match action {
         AlterCommand::AddColumn(typed) => {
             let (name, of) = typed.parts();
-            Alteration::AddColumn { name, of }
+            apply(Alteration::AddColumn { name, of })
         }
         AlterCommand::WidenColumn(typed) => {
             let (name, to) = typed.parts();
-            Alteration::WidenColumn { name, to }
+            apply(Alteration::WidenColumn { name, to })
+        }
+        AlterCommand::RetypeColumn(typed) => {
+            let (name, to) = typed.parts();
+            retype(&*head, &name, &to, dry_run)
         }
         AlterCommand::RenameColumn { name, new_name } => {
-            Alteration::RenameColumn { name, to: new_name }
+            apply(Alteration::RenameColumn { name, to: new_name })
         }
-        AlterCommand::DropColumn { name } => Alteration::DropColumn { name },
+        AlterCommand::DropColumn { name } => apply(Alteration::DropColumn { name }),
         AlterCommand::PartitionBy { fields } => {
-            Alteration::PartitionBy(split_list(&fields.join(",")))
+            apply(Alteration::PartitionBy(split_list(&fields.join(","))))
         }
-        AlterCommand::Set { properties } => Alteration::Set(properties.into_iter().collect()),
-        AlterCommand::Unset { keys } => Alteration::Unset(keys),
+        AlterCommand::Set { properties } => {
+            apply(Alteration::Set(properties.into_iter().collect()))
+        }
+        AlterCommand::Unset { keys } => apply(Alteration::Unset(keys)),
         AlterCommand::DropPartition { partitions } => {
             return drop_rows(&*head, &partitions, dry_run, &report);
         }
-    };
-    alter(&*head, &alteration, dry_run)?;
+    }?;
     table.update_catalog()?;
     let location = head.last_seen().description().location.clone();
     let text = format!("{} {location}", if dry_run { "would alter" } else { "altered" });

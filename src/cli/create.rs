@@ -4,14 +4,16 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use iceberg::spec::{PrimitiveType, Schema, Type};
+use iceberg::spec::Schema;
 use serde_json::json;
 use tempfile::NamedTempFile;
 
 use tarnfs_base::env::Env;
 use tarnfs_base::error::{Context, Result, bail};
 use tarnfs_input::Input;
-use tarnfs_table::{Contents, Selection, Table, TableFormat, WRITE_MODE, Writable, WriteMode};
+use tarnfs_table::{
+    Contents, Selection, Table, TableFormat, WRITE_MODE, Writable, WriteMode, type_text,
+};
 
 use super::report::{self, ReportArgs, count};
 use super::{EnvArgs, TableArgs, put};
@@ -24,7 +26,7 @@ pub struct CreateArgs {
     /// The columns that identify a row; without a key, drops append
     #[arg(long, value_name = "A,B")]
     key: Option<String>,
-    /// The column whose larger value wins between rows of one key
+    /// The column whose larger value wins between rows of one key, or source-position
     #[arg(long, value_name = "COLUMN")]
     ordering: Option<String>,
     /// Columns, and year(c), month(c), day(c), hour(c), bucket(N,c) or truncate(N,c)
@@ -38,7 +40,7 @@ pub struct CreateArgs {
     retain: Option<Duration>,
     /// The table format
     #[arg(long, default_value = "iceberg")]
-    format: TableFormat,
+    pub format: TableFormat,
     /// Iceberg's 2 or 3 [default: the least that the columns need], or Hudi's 5, 6, 8 or 9 [default: 6]
     #[arg(long, value_name = "N")]
     format_version: Option<u32>,
@@ -48,10 +50,13 @@ pub struct CreateArgs {
     /// A table property; may be repeated
     #[arg(long, value_name = "KEY=VALUE", value_parser = parse_property)]
     set: Vec<(String, String)>,
+    /// With --ddl, the type for one of the database's, such as 'numeric=decimal(38,9)'; may be repeated
+    #[arg(long, value_name = "THEIRS=OURS", value_parser = parse_property, requires = "ddl")]
+    pub map_type: Vec<(String, String)>,
     #[command(flatten)]
-    report: ReportArgs,
+    pub report: ReportArgs,
     #[command(flatten)]
-    target: TableArgs,
+    pub target: TableArgs,
 }
 
 #[derive(clap::Args)]
@@ -66,10 +71,16 @@ struct ColumnsArgs {
     /// Copy the rows, key, ordering, partitioning and settings of any readable table
     #[arg(long, value_name = "TABLE")]
     from: Option<String>,
+    /// Make a table in this directory for each of a PostgreSQL or MySQL schema; - is standard input
+    #[arg(long, value_name = "FILE")]
+    ddl: Option<PathBuf>,
 }
 
 pub fn run(args: CreateArgs) -> Result<()> {
     args.target.check_writable()?;
+    if let Some(file) = &args.shape.ddl {
+        return super::create_from_ddl::run(&args, file);
+    }
     let (env, catalog, path) = args.target.catalog()?;
     let cache = tempfile::tempdir_in(env.cache.scratch_dir())?;
     let source =
@@ -152,32 +163,39 @@ fn definition(args: &CreateArgs, env: &Arc<Env>, source: Option<&dyn Table>) -> 
         (Some(columns), ..) => Definition::new(parse_columns(columns)?),
         (_, Some(file), _) => Definition::new(infer(env, file, args)?),
         (.., Some(source)) => Definition::like(source.description(), args.format)?,
-        _ => bail!(Invalid, "give --columns, --like or --from"),
+        _ => bail!(Invalid, "give --columns, --like, --from or --ddl"),
     };
-    if let Some(key) = &args.key {
-        definition.key = split_list(key);
-        definition.ordering.take_if(|_| definition.key.is_empty());
-    }
-    if let Some(ordering) = &args.ordering {
-        definition.ordering = Some(ordering.clone()).filter(|name| !name.is_empty());
-    }
-    if let Some(fields) = &args.partition_by {
-        definition.partition_by = split_list(fields);
-    }
-    let write_mode = args.write_mode.map(|mode| (WRITE_MODE.to_owned(), mode.name().to_owned()));
-    let mut inherited = std::mem::take(&mut definition.properties);
     let has_wider_key = source.is_some_and(|it| it.row_identity() != it.description().key);
     if has_wider_key && args.format == TableFormat::Hudi && args.key.is_none() {
-        inherited.insert(tarnfs_hudi::KEY_SCOPE.to_owned(), "partition".to_owned());
+        definition.properties.insert(tarnfs_hudi::KEY_SCOPE.to_owned(), "partition".to_owned());
     }
-    Ok(Definition {
-        sort_by: split_list(args.sort_by.as_deref().unwrap_or_default()),
-        retain: args.retain,
-        format: args.format,
-        format_version: args.format_version,
-        properties: inherited.into_iter().chain(args.set.clone()).chain(write_mode).collect(),
-        ..definition
-    })
+    Ok(args.apply_to(definition))
+}
+
+impl CreateArgs {
+    /// A definition with what the flags say in place of its own.
+    pub fn apply_to(&self, mut definition: Definition) -> Definition {
+        if let Some(key) = &self.key {
+            definition.key = split_list(key);
+            definition.ordering.take_if(|_| definition.key.is_empty());
+        }
+        if let Some(ordering) = &self.ordering {
+            definition.ordering = Some(ordering.clone()).filter(|name| !name.is_empty());
+        }
+        if let Some(fields) = &self.partition_by {
+            definition.partition_by = split_list(fields);
+        }
+        let write_mode =
+            self.write_mode.map(|mode| (WRITE_MODE.to_owned(), mode.name().to_owned()));
+        definition.properties.extend(self.set.iter().cloned().chain(write_mode));
+        Definition {
+            sort_by: split_list(self.sort_by.as_deref().unwrap_or_default()),
+            retain: self.retain,
+            format: self.format,
+            format_version: self.format_version,
+            ..definition
+        }
+    }
 }
 
 fn infer(env: &Arc<Env>, path: &Path, args: &CreateArgs) -> Result<Schema> {
@@ -189,24 +207,6 @@ fn infer(env: &Arc<Env>, path: &Path, args: &CreateArgs) -> Result<Schema> {
     let path = spool.as_ref().map_or(path, NamedTempFile::path);
     let input = Input::new(path.to_owned(), name);
     tarnfs_input::infer(env, &input, &properties)
-}
-
-/// A type as `--columns` spells it.
-fn type_text(of: &Type) -> String {
-    match of {
-        Type::List(list) => format!("list<{}>", type_text(&list.element_field.field_type)),
-        Type::Map(map) => {
-            let (key, value) = (&map.key_field.field_type, &map.value_field.field_type);
-            format!("map<{}, {}>", type_text(key), type_text(value))
-        }
-        Type::Struct(inner) => {
-            let fields = inner.fields().iter();
-            let fields = fields.map(|it| format!("{} {}", it.name, type_text(&it.field_type)));
-            format!("struct<{}>", fields.collect::<Vec<_>>().join(", "))
-        }
-        Type::Primitive(PrimitiveType::Long) => "bigint".into(),
-        other => other.to_string().replace(' ', ""),
-    }
 }
 
 #[derive(Default)]

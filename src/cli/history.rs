@@ -1,6 +1,7 @@
 //! `tarnfs history`: a line for each snapshot, oldest first.
 
 use tarnfs_base::error::Result;
+use tarnfs_table::{ColumnChange, Selection};
 
 use super::{TableArgs, print, print_json};
 
@@ -30,11 +31,33 @@ pub fn run(args: HistoryArgs) -> Result<()> {
             format!(
                 "{:40}  {:9}  {counts}  {}",
                 snapshot.name(),
-                snapshot.operation,
-                names.join(" ")
+                if snapshot.restores.is_some() { "rollback" } else { &snapshot.operation },
+                names
+                    .into_iter()
+                    .chain(snapshot.restores.iter().map(|id| format!("to {id}")))
+                    .collect::<Vec<_>>()
+                    .join(" ")
             )
             .trim_end(),
         )?;
+        print_changes(&snapshot.column_changes)?;
+    }
+    // Iceberg changes a schema without a snapshot, so its last changes may follow them all.
+    if let Some(current) = table.current().filter(|_| !args.json) {
+        let then = table.contents(&Selection::Snapshot(current.id.clone()));
+        let changes =
+            then.map(|then| ColumnChange::between(&then.schema, &table.description().schema));
+        if let Some(changes) = changes.ok().filter(|it| !it.is_empty()) {
+            print("since then")?;
+            print_changes(&changes)?;
+        }
+    }
+    Ok(())
+}
+
+fn print_changes(changes: &[ColumnChange]) -> Result<()> {
+    for change in changes {
+        print(format_args!("  schema: {}", change.to_string().replace(char::is_control, " ")))?;
     }
     Ok(())
 }

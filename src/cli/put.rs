@@ -42,12 +42,20 @@ pub struct PutArgs {
     /// Read the files by the settings of this named inbox
     #[arg(long, value_name = "NAME")]
     inbox: Option<String>,
+    /// A mount's configuration file, by whose routes a change stream of many tables is put in a warehouse
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["mode", "inbox"])]
+    config: Option<PathBuf>,
     /// Report as JSON
     #[arg(long)]
     json: bool,
 }
 
 pub fn run(args: PutArgs) -> Result<()> {
+    if let Some(config) = &args.config {
+        let (env, mirror) = super::mount::open_mirror(config, &args.target)?;
+        let (request, _spools) = request(&env, &args.files, DropMode::Upsert, None)?;
+        return super::put_routed::run(&mirror, &request, args.json);
+    }
     let (env, table) = args.target.open()?;
     let head = table.head()?;
     let progress = spinner(format_args!("committing to {}", args.target.table));
@@ -76,23 +84,7 @@ pub fn run(args: PutArgs) -> Result<()> {
         other => other,
     };
     let mode = mode.unwrap_or(InboxSettings::read(&properties, inbox)?.mode);
-    let mut request = DropRequest::new(mode, Vec::new(), Vec::new());
-    let mut spools = Vec::new();
-    for file in &args.files {
-        let spool = spool(&env, file).context(file.display())?;
-        let path = std::path::absolute(spool.as_ref().map_or(file.as_path(), NamedTempFile::path))?;
-        let name = file.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        let sha256 = sha256(&path).context(file.display())?;
-        request.sources.push(DropSource {
-            id: env.clock.uuid(),
-            name: name.clone(),
-            sha256,
-            uid: nix::unistd::getuid().as_raw(),
-        });
-        let input = Input { inbox: inbox.map(str::to_owned), ..Input::new(path, name) };
-        request.inputs.extend(tarnfs_input::unpacked(&env, input, MAX_UNPACKED_BYTES)?);
-        spools.push(spool);
-    }
+    let (request, _spools) = request(&env, &args.files, mode, inbox)?;
     let outcome = table.submit(request.clone())?;
     drop(progress);
     let (committed, DropOutcome { snapshot, counts, is_duplicate }) = (head.last_seen(), outcome);
@@ -126,6 +118,28 @@ pub fn run(args: PutArgs) -> Result<()> {
         (snapshot, true) => print(format_args!("skipped: the same bytes are in {snapshot}")),
         (snapshot, false) => print(format_args!("{snapshot}: {counts}")),
     }
+}
+
+/// The drop of some files, and the copies that must be kept until it is committed.
+fn request(
+    env: &Env,
+    files: &[PathBuf],
+    mode: DropMode,
+    inbox: Option<&str>,
+) -> Result<(DropRequest, Vec<NamedTempFile>)> {
+    let (mut request, mut spools) = (DropRequest::new(mode, Vec::new(), Vec::new()), Vec::new());
+    for file in files {
+        let spool = spool(env, file).context(file.display())?;
+        let path = std::path::absolute(spool.as_ref().map_or(file.as_path(), NamedTempFile::path))?;
+        let name = file.file_name().unwrap_or_default().to_string_lossy().into_owned();
+        let (sha256, uid) =
+            (sha256(&path).context(file.display())?, nix::unistd::getuid().as_raw());
+        request.sources.push(DropSource::new(env.clock.uuid(), name.clone(), sha256, uid));
+        let input = Input { inbox: inbox.map(str::to_owned), ..Input::new(path, name) };
+        request.inputs.extend(tarnfs_input::unpacked(env, input, MAX_UNPACKED_BYTES)?);
+        spools.extend(spool);
+    }
+    Ok((request, spools))
 }
 
 /// Writes them to the working directory, under a name that is free, and gives that name.

@@ -1,4 +1,4 @@
-//! Changes to a table's columns, partitioning and properties. None rewrites a row.
+//! Changes to a table's columns, partitioning and properties. Only a retype may rewrite rows.
 
 use std::cell::Cell;
 use std::collections::HashMap;
@@ -11,7 +11,7 @@ use iceberg::spec::{
 };
 
 use tarnfs_base::error::{Context, Result, bail, err};
-use tarnfs_table::{ORDERING, TableDefinition, Writable};
+use tarnfs_table::{ORDERING, TableDefinition, Writable, is_promotion};
 
 use super::properties;
 use super::types::{parse_column, unquote};
@@ -33,6 +33,23 @@ pub enum Alteration {
 /// Commits an alteration; or with `dry_run`, only checks it.
 pub fn alter(head: &dyn Writable, alteration: &Alteration, dry_run: bool) -> Result<()> {
     head.alter(&|table| plan(table, alteration), dry_run)
+}
+
+/// Gives a column another type, if every value converts exactly.
+pub fn retype(head: &dyn Writable, name: &str, to: &str, dry_run: bool) -> Result<()> {
+    let schema = head.last_seen().definition()?.schema;
+    let (column, wanted) = (columns::find_plain(&schema, name)?, parse_column(name, to, 0)?);
+    let Some(to) =
+        wanted.field_type.as_primitive_type().filter(|_| column.required || !wanted.required)
+    else {
+        bail!(Invalid, "a column is retyped to a plain type, and cannot be made `not null`");
+    };
+    if matches!(to, PrimitiveType::TimestampNs | PrimitiveType::TimestamptzNs)
+        && head.last_seen().definition()?.format_version < FormatVersion::V3
+    {
+        bail!(Invalid, "that type needs Iceberg v3; run `alter TABLE set format-version=3` first");
+    }
+    tarnfs_write::retype(head, &[(column.id, to.clone())].into(), dry_run)
 }
 
 /// Makes an order the table's own, so that later drops and compactions keep to it. Gives
@@ -124,23 +141,19 @@ fn drop_column(table: &TableDefinition, name: &str) -> Result<Vec<TableUpdate>> 
 }
 
 fn widen_column(table: &TableDefinition, name: &str, to: &str) -> Result<Vec<TableUpdate>> {
-    use PrimitiveType::{Decimal, Double, Float, Int, Long};
     let column = columns::find(&table.schema, name)?;
     let wanted = parse_column(name, to, 0).context(format_args!("column {name:?}"))?;
     let (from, to) = (&column.field_type, &wanted.field_type);
-    let widens = match (from.as_primitive_type(), to.as_primitive_type()) {
-        (Some(Int), Some(Long)) | (Some(Float), Some(Double)) => true,
-        (
-            Some(Decimal { precision, scale }),
-            Some(Decimal { precision: digits, scale: places }),
-        ) => digits >= precision && places == scale,
-        (from, to) => from.is_some() && from == to,
-    };
-    if !widens {
+    if !from
+        .as_primitive_type()
+        .zip(to.as_primitive_type())
+        .is_some_and(|(from, to)| is_promotion(from, to))
+    {
         bail!(
             Invalid,
             "cannot change {name:?} from {from} to {to}: only int to bigint, float to double, \
-             and a decimal to more digits with the same scale keep every stored value"
+             and a decimal to more digits with the same scale keep every stored value; \
+             `alter retype-column` rewrites the column"
         );
     }
     if wanted.required && !column.required {

@@ -11,10 +11,14 @@ use tarnfs_base::env::Env;
 use tarnfs_base::error::{Result, bail, err};
 use tarnfs_catalog::Catalog;
 use tarnfs_iceberg::{IcebergTable, TableHead};
+use tarnfs_input::SOURCE_POSITION;
 use tarnfs_table::policy::{self, DAY};
 use tarnfs_table::{Description, ORDERING, TableFormat, Writable};
 
 use super::{columns, layout, properties};
+
+/// What `--ordering` takes in place of a column, to order rows by their place in the source's log.
+pub const BY_SOURCE_POSITION: &str = "source-position";
 
 /// A new table, with its columns named as users typed them.
 pub struct Definition {
@@ -49,9 +53,7 @@ impl Definition {
     /// The columns, key, ordering, partitioning and settings of another table, as far as `format` has them.
     pub fn like(table: &Description, format: TableFormat) -> Result<Self> {
         let is_iceberg = format == TableFormat::Iceberg;
-        let fields = columns::edit(table.schema.as_struct().fields(), &|field| {
-            Some(if is_iceberg { field } else { portable(field) })
-        })?;
+
         // Hudi may name a key that is not a column, several ordering columns, or one with no key.
         let is_column = |name: &String| columns::find_plain(&table.schema, name).is_ok();
         let key = if table.key.iter().all(is_column) { table.key.clone() } else { Vec::new() };
@@ -66,7 +68,7 @@ impl Definition {
                 .collect(),
             properties: properties::inherited(table),
             format,
-            ..Self::new(Schema::builder().with_fields(fields).build()?)
+            ..Self::new(in_format(&table.schema, format)?)
         })
     }
 
@@ -130,10 +132,21 @@ impl Definition {
     fn schema(&self) -> Result<Schema> {
         let key = columns::key_ids(&self.columns, &self.key)?;
         // Iceberg wants key columns required. A copied column's defaults are already in its rows.
-        let fields = columns::edit(self.columns.as_struct().fields(), &|field| {
+        let mut fields = columns::edit(self.columns.as_struct().fields(), &|field| {
             let required = field.required || key.contains(&field.id);
             Some(NestedField { required, initial_default: None, write_default: None, ..field })
         })?;
+        let lacks = |name| self.columns.field_by_name(name).is_none();
+        let ordering = self.ordering.as_ref().or(self.properties.get(ORDERING));
+        if ordering.is_some_and(|it| it == BY_SOURCE_POSITION)
+            && lacks(BY_SOURCE_POSITION)
+            && lacks(SOURCE_POSITION)
+        {
+            let id = self.columns.highest_field_id().saturating_add(1);
+            fields.push(
+                NestedField::optional(id, SOURCE_POSITION, PrimitiveType::String.into()).into(),
+            );
+        }
         columns::assemble(fields, key)
     }
 
@@ -161,6 +174,15 @@ impl Definition {
         all.extend(self.ordering.clone().map(|name| (ORDERING.to_owned(), name)));
         Ok(all)
     }
+}
+
+/// Columns in the types that a format has.
+pub fn in_format(columns: &Schema, format: TableFormat) -> Result<Schema> {
+    let convert =
+        |field| Some(if format == TableFormat::Iceberg { field } else { portable(field) });
+    Ok(Schema::builder()
+        .with_fields(columns::edit(columns.as_struct().fields(), &convert)?)
+        .build()?)
 }
 
 /// A field whose type only Iceberg has gets the nearest that loses nothing.

@@ -5,6 +5,7 @@ mod alter;
 mod columns;
 mod copy;
 mod create;
+pub mod ddl;
 mod layout;
 mod properties;
 #[cfg(test)]
@@ -12,8 +13,8 @@ mod tests;
 mod types;
 
 pub use adopt::checked_adoption;
-pub use alter::{Alteration, alter, sort_by};
+pub use alter::{Alteration, alter, retype, sort_by};
 pub use copy::CopySource;
-pub use create::Definition;
+pub use create::{BY_SOURCE_POSITION, Definition, in_format};
 pub use properties::{check_overrides, parse_property};
 pub use types::{parse_columns, split_list};

@@ -9,7 +9,9 @@ use tarnfs_base::error::{Context, Result, bail, err};
 use tarnfs_base::properties::{Properties, SettingGroup, is_group_name, nearest};
 use tarnfs_catalog::WRITERS_TAKE_TURNS;
 use tarnfs_iceberg::check_metrics_properties;
-use tarnfs_input::{INBOX_KEYS, INBOX_PREFIX, InboxSettings};
+use tarnfs_input::{
+    AUTO_ADD, INBOX_KEYS, INBOX_PREFIX, InboxSettings, SOURCE_POSITION, SOURCE_TABLES,
+};
 use tarnfs_table::policy::{ENABLED, MaintenancePolicy};
 use tarnfs_table::{
     DIALECT_KEYS, Description, FileFormat, ORDERING, TableDefinition, WRITE_MODE, WriteMode,
@@ -40,7 +42,8 @@ const OURS: &[&str] = &[
     "tarnfs.max-snapshots",
     ORDERING,
     "tarnfs.orphan-age",
-    "tarnfs.schema.auto-add",
+    AUTO_ADD,
+    SOURCE_TABLES,
     "tarnfs.time-zone",
     WRITE_MODE,
     WRITERS_TAKE_TURNS,
@@ -161,7 +164,7 @@ pub fn check_exchange<'a>(
             .iter()
             .map(|it| dialect.table_name(it))
             .chain(dialect.renames.iter().map(|it| &*it.1));
-        if Properties::new(all).flag("tarnfs.schema.auto-add")? != Some(true) {
+        if Properties::new(all).flag(AUTO_ADD)? != Some(true) {
             named
                 .filter(|it| !["-", "_op"].contains(it))
                 .try_for_each(|it| columns::find(schema, it).map(drop))?;
@@ -244,7 +247,14 @@ pub fn follow_columns(table: &TableDefinition, schema: &Schema) -> Vec<TableUpda
 }
 
 fn ordering(schema: &Schema, has_key: bool, name: &str) -> Result<String> {
-    let column = columns::find_plain(schema, name)?;
+    let is_by_position = name == super::BY_SOURCE_POSITION && schema.field_by_name(name).is_none();
+    if is_by_position && schema.field_by_name(SOURCE_POSITION).is_none() {
+        bail!(
+            Invalid,
+            "positions need a column; run `tarnfs alter TABLE add-column {SOURCE_POSITION} string` first"
+        );
+    }
+    let column = columns::find_plain(schema, if is_by_position { SOURCE_POSITION } else { name })?;
     if !has_key {
         bail!(Invalid, "it decides between rows of one key, and the table has no key");
     }

@@ -68,7 +68,7 @@ impl Inode {
     pub fn lane_of(&self, class: RequestClass, name: &str) -> QueueId {
         let table = match &self.target {
             InodeTarget::Tree(node) => node.table().map(|table| hash(table.path())),
-            InodeTarget::Drop(inbox, _) => Some(hash(inbox.table().path())),
+            InodeTarget::Drop(inbox, _) => Some(hash(&inbox.recipient().path()[..])),
         };
         (class, table.unwrap_or_else(|| hash((self.number, name))))
     }
@@ -78,7 +78,7 @@ impl Inode {
     pub fn run<T>(&self, work: impl FnOnce() -> InboxResult<T>) -> InboxResult<T> {
         let table = match &self.target {
             InodeTarget::Tree(node) => node.table().cloned(),
-            InodeTarget::Drop(inbox, _) => Some(inbox.table()),
+            InodeTarget::Drop(inbox, _) => inbox.recipient().table().cloned(),
         };
         let answer = contain_bug(|| match table {
             Some(table) => Ok(table.enter(work)),

@@ -134,6 +134,7 @@ impl Outbox {
             env.memory.reserve(Purpose::Changes, Slice::memory_to_stream(contents.slices.iter()));
         let range = format!("{}..{}", from.map_or("", |from| &from.id), to.id);
         let changes = Changes::parse(env, &(base.clone() as Arc<dyn Table>), &range)?
+            .as_diff(settings.is_diff)
             .rows_of(&settings.part)?;
         let mut changes =
             changes.filter(|rows| !rows.as_ref().is_ok_and(|it| it.num_rows() == 0)).peekable();

@@ -22,6 +22,8 @@ pub const OUTBOX_KEYS: [&str; 2] = ["where", "content"];
 pub struct OutboxSettings {
     /// Whether each file is the whole table, and not what has changed.
     pub is_full: bool,
+    /// Whether an update is two rows, with the old values and then the new.
+    pub is_diff: bool,
     pub part: Arc<TablePart>,
     /// Differs between any two choices of rows and columns.
     pub selection: String,
@@ -43,8 +45,8 @@ impl OutboxSettings {
             .map(drop)
     }
 
-    /// The dialect, and whether each file is full.
-    fn layout(read: &SettingGroup) -> Result<(Dialect, bool)> {
+    /// The dialect, and `content`.
+    fn layout(read: &SettingGroup) -> Result<(Dialect, Option<&'static str>)> {
         let dialect = Dialect::read(read)?;
         if let Some(key) =
             ["encoding", "line-end"].into_iter().find(|it| read.has(it) && !dialect.is_text())
@@ -65,12 +67,13 @@ impl OutboxSettings {
         if dialect.encoding.is_some_and(|it| !it.is_ascii_compatible()) {
             bail!(Invalid, "{} can be read, but not written", read.key("encoding"));
         }
-        Ok((dialect, read.choice("content", &[("changes", false), ("full", true)])? == Some(true)))
+        Ok((dialect, read.choice("content", &["changes", "full", "diff"].map(|it| (it, it)))?))
     }
 
     pub fn read(properties: &BTreeMap<String, String>, name: &str, table: &Schema) -> Result<Self> {
         let read = SettingGroup::new(properties, vec![format!("{OUTBOX_PREFIX}{name}.")]);
-        let (mut dialect, is_full) = Self::layout(&read)?;
+        let (mut dialect, content) = Self::layout(&read)?;
+        let (is_full, is_diff) = (content == Some("full"), content == Some("diff"));
         // An inbox with the same declared layout would read numbers by the table's mark.
         if dialect.is_declared && dialect.dump().is_none() && dialect.has_decimal_comma.is_none() {
             dialect.has_decimal_comma =
@@ -122,7 +125,7 @@ impl OutboxSettings {
         let zone = Properties::new(properties).time_zone()?.unwrap_or_default();
         let style = TextStyle { dialect, zone, has_byte_order_mark: false };
         let selection = format!("{stated:?} {}", text.unwrap_or_default());
-        Ok(Self { is_full, part, selection, style, schema, places })
+        Ok(Self { is_full, is_diff, part, selection, style, schema, places })
     }
 
     /// The field id of each column that is given or tested, by its name.

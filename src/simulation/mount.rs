@@ -153,11 +153,11 @@ impl SimulatedMount {
         let limits = DropLimits { quota: 1 << 30, file: 1 << 30 };
         let state =
             StateDirectory::open(&self.state_directory, "simulated", Path::new("/mnt"), limits)?;
-        let inboxes = Inboxes::new(warehouse, state, false);
-        let (inbox, incoming) = inboxes.area(table.clone(), InboxArea::Inbox)?;
+        let inboxes = Inboxes::new(warehouse, None, state, false);
+        let (inbox, incoming) = inboxes.area(Some(table.clone()), InboxArea::Inbox)?;
         let (incoming, rejected) = (
             directory(Some(incoming)),
-            directory(Some(inboxes.area(table, InboxArea::Rejected)?.1)),
+            directory(Some(inboxes.area(Some(table), InboxArea::Rejected)?.1)),
         );
         Ok(self
             .daemon

@@ -245,7 +245,7 @@ impl World {
         attempts.push(self.versions());
         let (path, name) = (self.scratch.path().join(id.to_string()), "drop.jsonl".to_owned());
         tarnfs_write::DropRequest {
-            sources: vec![DropSource { id, name: name.clone(), sha256: String::new(), uid: 0 }],
+            sources: vec![DropSource::new(id, name.clone(), String::new(), 0)],
             mode: *mode,
             inputs: vec![Input::new(path, name)],
             stated_rows: None,

@@ -27,9 +27,9 @@ use tarnfs_base::store::{Location, redact};
 use tarnfs_catalog::{Catalog, CatalogEntry};
 
 pub use committer::MAX_SHARING;
-pub use open_table::OpenTable;
 #[cfg(test)]
 pub use open_table::open;
+pub use open_table::{AcknowledgedDrop, OpenTable};
 pub use overrides::TableOverrides;
 
 use self::errors::ErrorLog;
@@ -86,6 +86,18 @@ impl Warehouse {
 
     pub fn env(&self) -> &Arc<Env> {
         &self.env
+    }
+
+    pub fn catalog(&self) -> &dyn Catalog {
+        &*self.catalog
+    }
+
+    pub fn refresh(&self) -> Duration {
+        self.settings.refresh
+    }
+
+    pub fn overrides(&self) -> &TableOverrides {
+        &self.settings.overrides
     }
 
     /// The names of the namespaces and tables in a namespace.
@@ -165,7 +177,7 @@ impl Warehouse {
         self.all_tables().into_iter().filter(is_shown).collect()
     }
 
-    fn all_tables(&self) -> Vec<Arc<OpenTable>> {
+    pub fn all_tables(&self) -> Vec<Arc<OpenTable>> {
         self.known.lock().values().filter_map(|(found, _)| found.clone().table()).collect()
     }
 

@@ -16,7 +16,7 @@ use tarnfs_base::memory::{InFlightLoads, JobContext, TableActivity};
 use tarnfs_catalog::{Catalog, CatalogEntry};
 use tarnfs_iceberg::{IcebergTable, TableHead};
 use tarnfs_table::policy::MaintenancePolicy;
-use tarnfs_table::{Snapshot, Table, TableFormat, Writable, WriteBase};
+use tarnfs_table::{Snapshot, Table, TableFormat, Writable, WriteBase, shell_word};
 use tarnfs_write::{DropOutcome, DropRequest};
 
 use super::committer::Committer;
@@ -262,6 +262,32 @@ impl OpenTable {
         table.description().read_only.clone().or_else(flag)
     }
 
+    /// Refuses a drop that a commit would refuse, and changes nothing.
+    pub fn validate(&self, request: &DropRequest) -> Result<()> {
+        let head = self.head()?;
+        let seen = head.last_seen();
+        // A refusal must not come from a version that lacks the alteration which it asks for.
+        let checked = tarnfs_write::validate_with_keys(&seen, request).or_else(|error| match head
+            .latest()?
+        {
+            newest if Arc::ptr_eq(&newest, &seen) => Err(error),
+            newest => tarnfs_write::validate_with_keys(&newest, request),
+        });
+        checked.map_err(|error| self.naming_the_table(error))
+    }
+
+    /// Completes the commands that a refusal suggests, so that they can be run as they stand.
+    fn naming_the_table(&self, error: Error) -> Error {
+        const OPEN: &str = "run `tarnfs alter TABLE ";
+        let table = match (&self.settings.catalog, self.known_version()) {
+            _ if !error.to_string().contains(OPEN) => return error,
+            (Some(uri), _) => format!("{} --catalog {}", shell_word(&self.name()), shell_word(uri)),
+            (_, Some(version)) => shell_word(version.description().location.as_str()),
+            (_, None) => return error,
+        };
+        Error::new(error.kind(), error.to_string().replace(OPEN, &OPEN.replace("TABLE", &table)))
+    }
+
     /// Commits a drop, and returns once it is durable or refused.
     pub fn submit(&self, request: DropRequest) -> Result<DropOutcome> {
         self.submit_all(vec![request]).remove(0)
@@ -301,6 +327,9 @@ impl OpenTable {
                 }
             }
             outcomes
+                .into_iter()
+                .map(|it| it.map_err(|error| self.naming_the_table(error)))
+                .collect()
         })
     }
 

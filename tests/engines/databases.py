@@ -26,9 +26,9 @@ class Database:
 
 
 @contextmanager
-def postgresql(home: Path) -> Iterator[Database]:
+def postgresql(home: Path, programs: Path | None = None) -> Iterator[Database]:
     """A server with logical decoding on, and the database and superuser `postgres`."""
-    port, programs, data = free_port(), installed("postgresql") / "bin", home / "data"
+    port, programs, data = free_port(), programs or installed("postgresql") / "bin", home / "data"
     home.mkdir()
     # PostgreSQL refuses to run as root. In a user namespace, root and its files get another id.
     not_root = ["unshare", "--user", "--map-user=1"] if os.geteuid() == 0 else []

@@ -230,6 +230,7 @@ NEEDS = {
     "flink": ["flink"],
     "dumps": ["mysql", "postgresql"],
     "kafka": ["kafka", "kafka-client", "mysql", "postgresql"],
+    "mirror": ["kafka", "kafka-client", "mysql"],
 }
 
 

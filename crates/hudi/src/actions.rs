@@ -125,8 +125,7 @@ impl CommitMetadata {
     pub fn snapshot(&self, write: &CompletedWrite, time_ms: i64) -> Snapshot {
         let operation = self.operation().unwrap_or_else(|| write.action.clone());
         let id = write.instant.clone();
-        let plain =
-            Snapshot { id, parent: None, time_ms, operation, counts: None, sources: Vec::new() };
+        let plain = Snapshot { id, time_ms, operation, ..Snapshot::default() };
         self.note().into_iter().fold(plain, |snapshot, note| note.describe(snapshot))
     }
 

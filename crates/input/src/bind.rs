@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use arrow::array::{
-    Array, ArrayRef, AsArray, BooleanArray, RecordBatch, UInt32Array, new_null_array,
+    Array, ArrayRef, AsArray, BooleanArray, RecordBatch, StringArray, UInt32Array, new_null_array,
 };
 use arrow::buffer::BooleanBuffer;
 use arrow::compute::kernels::cmp::distinct;
@@ -14,9 +14,13 @@ use tarnfs_base::error::{Context, Error, ErrorKind, Result, bail, err};
 use tarnfs_table::{RowCheck, parquet_file};
 
 use crate::block::{RawBlock, RawColumn, RawValues, shown};
+use crate::changes::RowActions;
+use crate::differences::Difference;
 use crate::source::ExpectedColumns;
 use crate::value::{self, ParsingRules, Refusal, SizeAllowance, TargetType, calendar};
-use crate::{DropMode, Input, InputRows, Presence, TargetTable, changes, guess, names};
+use crate::{
+    DropMode, Input, InputRows, Presence, TargetTable, changes, database_text, guess, names,
+};
 
 pub struct Binder {
     expected: Arc<ExpectedColumns>,
@@ -54,13 +58,6 @@ impl<E: Into<Error>> From<E> for BindFault {
     fn from(error: E) -> Self {
         Self::File(error.into())
     }
-}
-
-/// Which of a block's rows delete their key, and which are not skipped.
-#[derive(Default)]
-struct RowActions {
-    deletes: Option<BooleanBuffer>,
-    kept: Option<BooleanBuffer>,
 }
 
 impl Binder {
@@ -140,7 +137,48 @@ impl Binder {
             (&self.expected.names.fields[index], self.schema.field(index).data_type());
         let wanted =
             TargetType { table: &field.field_type, arrow, is_guessed: guess::is_guessed(field) };
-        value::convert(values, wanted, &self.rules, allowance)
+        let rewritten = match values {
+            RawValues::Text(cells) if self.expected.settings.dialect.dump().is_some() => {
+                database_text::rewritten(cells, wanted.table)?.map(RawValues::Text)
+            }
+            _ => None,
+        };
+        value::convert(rewritten.as_ref().unwrap_or(values), wanted, &self.rules, allowance)
+    }
+
+    /// What keeps one column of a block out of the table, if anything does.
+    pub fn difference(
+        &self,
+        block: &RawBlock,
+        RawColumn { name, values }: &RawColumn,
+    ) -> Option<Difference> {
+        let Some(index) = self.expected.names.find(name) else {
+            let unknown = self.unknown(name, values.first_value().is_some(), "").err();
+            return unknown.map(|_| Difference::Unknown { column: name.clone(), declared: None });
+        };
+        let is_read = self.mode != DropMode::Delete || self.identifies(index);
+        let refusal =
+            is_read.then(|| self.convert(values, index, &SizeAllowance::for_rows(1)))?.err()?;
+        Some(Difference::BadValue(refusal.in_file(&block.lines, name).to_string()))
+    }
+
+    /// A row that has no place in its source's log, as in a dump, gets the place before all others.
+    /// A delete that has none stays without, and so always applies.
+    fn fill_positions(&self, rows: &mut InputRows) -> Result<()> {
+        let has_positions = self.expected.has_positions && self.mode != DropMode::Update;
+        let Some(index) = self.ordering.filter(|_| has_positions) else { return Ok(()) };
+        let mut columns = rows.batch.columns().to_vec();
+        let Some(given) = columns[index].as_string_opt::<i32>().filter(|it| it.null_count() > 0)
+        else {
+            return Ok(());
+        };
+        let is_delete = |row| rows.deletes.as_ref().is_some_and(|deletes| deletes.value(row));
+        let filled =
+            given.iter().enumerate().map(|(row, at)| at.or((!is_delete(row)).then_some("")));
+        columns[index] = Arc::new(filled.collect::<StringArray>());
+        (rows.batch, rows.present[index]) =
+            (RecordBatch::try_new(self.schema.clone(), columns)?, Presence::All);
+        Ok(())
     }
 
     /// Whether a delete has any use for the column.
@@ -168,14 +206,22 @@ impl Binder {
         });
         let (arrays, present) = columns.unzip();
         let batch = RecordBatch::try_new(self.schema.clone(), arrays)?;
-        let RowActions { deletes, kept } = self.actions(block).map_err(BindFault::of_row)?;
+        let RowActions { deletes, kept, wins_ties } =
+            self.actions(block).map_err(BindFault::of_row)?;
         if self.mode == DropMode::Replace && kept.is_some() {
             let why = "a file of changes is not the whole table, so it cannot replace it";
             return Err(err!(Invalid, "{}: {why}", block.lines.name(0)).into());
         }
         let change_ids = changes::change_ids(block);
-        let mut rows =
-            InputRows { batch, present, deletes, change_ids, lines: block.lines.clone() };
+        let mut rows = InputRows {
+            batch,
+            present,
+            deletes,
+            wins_ties,
+            change_ids,
+            lines: block.lines.clone(),
+        };
+        self.fill_positions(&mut rows)?;
         if let Some(kept) = kept.filter(|kept| kept.count_set_bits() < block.rows) {
             rows = filter(&rows, &kept)?;
         }
@@ -242,15 +288,19 @@ impl Binder {
         if self.mode == DropMode::Delete {
             return Ok(RowActions {
                 deletes: Some(BooleanBuffer::new_set(block.rows)),
-                kept: None,
+                ..RowActions::default()
             });
         }
         let mut actions = RowActions::default();
         for RawColumn { name, values } in &block.columns {
             let is_data = self.expected.names.find(name).is_some();
             let deletes = match names::fold(name).as_str() {
-                names::OPERATION if !is_data => changes::operations(values, &self.rules)
-                    .map(|(deletes, kept)| (actions.kept = Some(kept), deletes).1),
+                names::OPERATION if !is_data => {
+                    changes::operations(values, &self.rules).map(|found| {
+                        (actions.kept, actions.wins_ties) = (found.kept, found.wins_ties);
+                        found.deletes.unwrap_or_else(|| BooleanBuffer::new_unset(block.rows))
+                    })
+                }
                 names::DELETED if !is_data || !self.expected.key.is_empty() => {
                     changes::flagged(values, &self.rules)
                 }
@@ -361,6 +411,7 @@ fn filter(rows: &InputRows, kept: &BooleanBuffer) -> Result<InputRows> {
         )?,
         present: present.collect(),
         deletes: rows.deletes.as_ref().map(bits),
+        wins_ties: rows.wins_ties.as_ref().map(bits),
         change_ids: rows.change_ids.as_ref().map(|ids| {
             ids.iter().zip(kept).filter_map(|(id, is_kept)| is_kept.then_some(id)).collect()
         }),

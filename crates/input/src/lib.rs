@@ -4,12 +4,15 @@
 //! of named columns. `bind` matches those to the table's columns and has `value` convert them.
 //! `pipeline` runs the parts on several threads and keeps their order, a few blocks at a time, so
 //! a file of any size takes little memory. `bad_rows` keeps back the rows that fail, as far as an
-//! inbox's `settings` allow. `infer` reads the same blocks to choose types.
+//! inbox's `settings` allow. `infer` reads the same blocks to choose types, and `differences` to
+//! explain a refusal.
 
 mod bad_rows;
 mod bind;
 mod block;
 mod changes;
+mod database_text;
+mod differences;
 mod guess;
 mod infer;
 mod limits;
@@ -17,13 +20,14 @@ mod names;
 mod object;
 mod settings;
 mod source;
+mod source_type;
 mod survey;
 #[cfg(test)]
 mod tests;
 mod value;
 mod zip_archive;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -40,11 +44,18 @@ use tarnfs_table::RowCheck;
 pub use crate::bad_rows::FileTally;
 pub use crate::bind::has_nan;
 pub use crate::block::Lines;
+pub use crate::differences::wider_types;
 pub use crate::guess::{confirmed, is_guessed};
 pub use crate::infer::{infer, widened};
+pub use crate::names::SOURCE_POSITION;
 pub use crate::settings::{
-    CommitOn, INBOX_KEYS, INBOX_PREFIX, InboxSettings, OnDuplicate, RowLimit,
+    AUTO_ADD, CommitOn, INBOX_KEYS, INBOX_PREFIX, InboxSettings, OnDuplicate, RowLimit,
+    SOURCE_TABLES,
 };
+pub use crate::source::events::split::{SplitStream, split};
+pub use crate::source::events::{Origins, SourceTable, SourceTableGuard};
+pub use crate::source_type::{Database, SourceType, record_source_type};
+pub use crate::value::retype::retyped;
 pub use crate::zip_archive::unpacked;
 
 use crate::bad_rows::{BadRowFilter, SharedTally};
@@ -89,13 +100,18 @@ pub struct Input {
     /// The named inbox whose settings it is read under.
     pub inbox: Option<String>,
     pub tally: SharedTally,
+    /// Where its change events come from, as far as it has been read.
+    pub origins: Origins,
+    /// Whether it is a part that [`split`] made. No setting of an inbox applies to one.
+    pub is_routed: bool,
     /// Keeps the bytes on disk, if they are a copy that was made for this input.
     pub temporary: Option<Arc<tempfile::TempPath>>,
 }
 
 impl Input {
     pub fn new(path: PathBuf, name: String) -> Self {
-        Self { path, name, levels: Vec::new(), inbox: None, tally: Arc::default(), temporary: None }
+        let (levels, inbox, tally, origins, temporary) = Default::default();
+        Self { path, name, levels, inbox, tally, origins, is_routed: false, temporary }
     }
 }
 
@@ -113,9 +129,37 @@ pub struct TargetTable {
     pub properties: BTreeMap<String, String>,
     pub zone: Tz,
     pub checks: Vec<RowCheck>,
+    /// The source tables of the change events in its history.
+    pub fed_from: BTreeSet<String>,
 }
 
 impl TargetTable {
+    /// A table with no key, and no rule but its columns' types.
+    pub fn new(schema: SchemaRef, properties: BTreeMap<String, String>) -> Self {
+        let (key, key_scope, ordering, transform_levels, zone, checks, fed_from) =
+            Default::default();
+        Self {
+            schema,
+            key,
+            key_scope,
+            ordering,
+            transform_levels,
+            properties,
+            zone,
+            checks,
+            fed_from,
+        }
+    }
+
+    pub fn guard(&self) -> SourceTableGuard {
+        let patterns =
+            self.properties.get(SOURCE_TABLES).into_iter().flat_map(|list| list.split(','));
+        SourceTableGuard {
+            fed_from: self.fed_from.clone(),
+            patterns: patterns.map(|it| it.trim().to_owned()).collect(),
+        }
+    }
+
     fn is_transform_level(&self, name: &str) -> bool {
         self.transform_levels.iter().any(|level| names::fold(level) == names::fold(name))
     }
@@ -123,11 +167,21 @@ impl TargetTable {
     fn expected(&self, env: &Env, input: &Input) -> Result<Arc<ExpectedColumns>> {
         let names = Names::new(self.schema.as_struct().fields());
         let key = (0..names.fields.len()).filter(|at| self.key.contains(&names.fields[*at].id));
+        let mut properties = self.properties.clone();
+        properties.retain(|key, _| !input.is_routed || !key.starts_with(INBOX_PREFIX));
+        let positions = names.field(SOURCE_POSITION).map(|field| field.id);
         Ok(Arc::new(ExpectedColumns {
             key: key.collect(),
             names,
-            settings: InputSettings::parse(&self.properties, input.inbox.as_deref())?,
+            settings: InputSettings::parse(&properties, input.inbox.as_deref())?,
             held_bytes: limits::held_bytes(env.memory.limit()),
+            has_positions: positions.is_some() && positions == self.ordering,
+            origins: input.origins.clone(),
+            // A route says where a source table's events belong.
+            guard: (!input.is_routed && !self.schema.as_struct().fields().is_empty())
+                .then(|| self.guard()),
+            is_routed: input.is_routed,
+            is_surveyed: false,
         }))
     }
 }
@@ -158,6 +212,9 @@ pub struct InputRows {
     pub present: Vec<Presence>,
     /// The rows that delete their key, if any do.
     pub deletes: Option<BooleanBuffer>,
+    /// In a change stream, the deletes and the creates. Such a delete beats a later row that has the
+    /// same ordering value, unless that row is a create.
+    pub wins_ties: Option<BooleanBuffer>,
     /// Set for the deletes of a change stream, and for its partial rows: those that leave out a
     /// value which did not change. A partial row takes that value from the key whose delete has the
     /// same id, or from its own key if the id is [`SAME_KEY`].
@@ -175,8 +232,20 @@ pub fn read(
     target: &TargetTable,
     mode: DropMode,
 ) -> Result<ResultStream<InputRows>> {
+    let expected = target.expected(env, input).map_err(|error| refusal(error, &input.name))?;
+    let explain = {
+        let (input, target, expected) = (input.clone(), target.clone(), expected.clone());
+        move |error| {
+            differences::with_differences(
+                refusal(error, &input.name),
+                &input,
+                &target,
+                mode,
+                &expected,
+            )
+        }
+    };
     let rows = contain_panic(|| {
-        let expected = target.expected(env, input)?;
         let (source, rules) = open(input, &expected, target.zone)?;
         let filter = BadRowFilter {
             // Leaving a row out would delete the stored one.
@@ -194,9 +263,7 @@ pub fn read(
         let sift = move |block: &RawBlock| bad_rows::sift(&binder, block, enough).map(Some);
         Ok(filter.apply(decode(env, source, sift)?))
     });
-    let name = input.name.clone();
-    let rows = rows.map_err(|error| refusal(error, &name))?;
-    Ok(Box::new(rows.map(move |rows| rows.map_err(|error| refusal(error, &name)))))
+    Ok(Box::new(rows.map_err(&explain)?.map(move |rows| rows.map_err(&explain))))
 }
 
 /// Checks the table properties that say how drops are read.

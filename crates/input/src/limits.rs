@@ -42,6 +42,12 @@ pub const BAD_ROW_BYTES: usize = 64 << 20;
 /// The faults that a refusal lists.
 pub const LISTED_FAULTS: usize = 100;
 
+/// The blocks of a refused file in which further differences from its table are looked for.
+pub const SURVEYED_BLOCKS: usize = 8;
+
+/// The source tables of one change stream, each counted once for every schema that it has there.
+pub const EVENT_SCHEMAS: usize = 20_000;
+
 /// Records searched for the header, past a title or export details.
 pub const HEADER_RECORDS: usize = 50;
 

@@ -7,13 +7,16 @@ use iceberg::spec::NestedFieldRef;
 /// The column that says what a row of a change stream does.
 pub const OPERATION: &str = "_op";
 
-/// The column in which Debezium's events pass on [`Rows::change_ids`](super::Rows::change_ids).
+/// The ordering column that holds each row's place in its source's log.
+pub const SOURCE_POSITION: &str = "_source_position";
+
+/// The column in which events pass on [`InputRows::change_ids`](crate::InputRows::change_ids).
 pub const CHANGE_ID: &str = "_tarnfs_change_id";
 
 /// Hudi's way to mark a delete.
 pub const DELETED: &str = "_hoodie_is_deleted";
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Names {
     pub fields: Vec<NestedFieldRef>,
     exact: HashMap<String, usize>,

@@ -1,6 +1,7 @@
 //! A JSON object whose values are left as text, so that numbers keep every digit.
 
 use std::borrow::Cow;
+use std::collections::HashSet;
 
 use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
 use serde_json::value::RawValue;
@@ -18,6 +19,31 @@ impl<'a> JsonObject<'a> {
     pub fn get(&self, name: &str) -> Option<&'a RawValue> {
         self.member(name).filter(|value| value.get() != "null")
     }
+
+    /// The member, if it is of the wanted type.
+    pub fn parsed<T: Deserialize<'a>>(&self, name: &str) -> Option<T> {
+        serde_json::from_str(self.get(name)?.get()).ok()
+    }
+
+    /// The member, if it is text.
+    pub fn text(&self, name: &str) -> Option<Cow<'a, str>> {
+        self.parsed(name).map(|MemberName(text)| text)
+    }
+
+    /// Adds the members that only another object has.
+    pub fn fill_from(&mut self, other: &Self) {
+        let own: HashSet<_> = self.0.iter().map(|(name, _)| name.clone()).collect();
+        self.0.extend(other.0.iter().filter(|(name, _)| !own.contains(name)).cloned());
+    }
+}
+
+/// The JSON of an object with these members, in order.
+pub fn object_of<'a>(
+    members: impl Iterator<Item = (&'a str, &'a RawValue)>,
+) -> serde_json::Result<Box<RawValue>> {
+    let mut json = Vec::new();
+    serde::Serializer::collect_map(&mut serde_json::Serializer::new(&mut json), members)?;
+    serde_json::from_slice(&json)
 }
 
 /// A bare `Cow` would always copy.

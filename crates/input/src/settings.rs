@@ -15,8 +15,11 @@ use crate::value::{DateOrder, DecimalMark};
 
 pub const INBOX_PREFIX: &str = "tarnfs.inbox.";
 /// An inbox has these beside a dialect's.
-pub const INBOX_KEYS: [&str; 5] =
-    ["commit-on", "mode", "duplicates", "max-bad-rows", "max-deletes"];
+pub const INBOX_KEYS: [&str; 6] =
+    ["commit-on", "mode", "duplicates", "max-bad-rows", "max-deletes", "binary"];
+pub const AUTO_ADD: &str = "tarnfs.schema.auto-add";
+/// Patterns of the source tables whose events a table's own inbox takes.
+pub const SOURCE_TABLES: &str = "tarnfs.source-tables";
 
 /// What tells that a file is whole.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -75,6 +78,8 @@ pub struct InboxSettings {
     pub duplicates: OnDuplicate,
     pub max_bad_rows: RowLimit,
     pub max_deletes: Option<RowLimit>,
+    /// Whether a MySQL dump's binary values are raw bytes even where they look like digits.
+    pub has_raw_bytes: bool,
     pub dialect: Arc<Dialect>,
 }
 
@@ -110,6 +115,8 @@ impl InboxSettings {
             duplicates: read.choice("duplicates", &duplicates)?.unwrap_or_default(),
             max_bad_rows: limit("max-bad-rows")?.unwrap_or(RowLimit::Count(0)),
             max_deletes: limit("max-deletes")?,
+            has_raw_bytes: read.choice("binary", &[("either", false), ("raw", true)])?
+                == Some(true),
             dialect: Arc::new(Dialect::read(&read)?),
         };
         if settings.mode.removes_others()
@@ -142,12 +149,14 @@ pub struct InputSettings {
     /// For text with no byte-order mark, unless the dialect has one. `None` is UTF-8.
     pub encoding: Option<&'static Encoding>,
     pub auto_add: bool,
+    pub has_raw_bytes: bool,
 }
 
 impl InputSettings {
     pub fn parse(properties: &BTreeMap<String, String>, inbox: Option<&str>) -> Result<Self> {
         use TimeUnit::{Microsecond, Millisecond, Nanosecond, Second};
-        let InboxSettings { dialect, max_bad_rows, .. } = InboxSettings::read(properties, inbox)?;
+        let InboxSettings { dialect, max_bad_rows, has_raw_bytes, .. } =
+            InboxSettings::read(properties, inbox)?;
         let read = SettingGroup::new(properties, vec!["tarnfs.".to_owned()]);
         let orders = [("dmy", DateOrder::DayFirst), ("mdy", DateOrder::MonthFirst)];
         let has_comma = dialect.has_decimal_comma.or(Dialect::decimal_comma(&read)?);
@@ -159,6 +168,7 @@ impl InputSettings {
             encoding: dialect.encoding.or(encoding).filter(|it| *it != encoding_rs::UTF_8),
             dialect,
             max_bad_rows,
+            has_raw_bytes,
             date_order: read.choice("date-order", &orders)?,
             decimal_mark: has_comma
                 .map(|it| if it { DecimalMark::Comma } else { DecimalMark::Point }),

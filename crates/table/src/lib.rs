@@ -12,6 +12,7 @@
 //! Iceberg's schema type, with its field ids, describes the columns of all three formats.
 
 mod change;
+mod column_change;
 mod condition;
 mod definition;
 mod dialect;
@@ -26,6 +27,7 @@ pub mod policy;
 mod remembered;
 mod rules;
 pub mod scan;
+pub mod series;
 mod slice;
 mod snapshot;
 pub mod spark_schema;
@@ -48,6 +50,7 @@ use tarnfs_base::store::Location;
 pub use change::{
     CHANGE_TYPE, Change, ColumnStatistics, UncommittedFiles, WrittenFile, float_signs,
 };
+pub use column_change::{ColumnChange, earlier_self, is_promotion, shell_word, type_text};
 pub use condition::Condition;
 pub use definition::{
     ADOPTED, KEY, LOCK, ORDERING, Redefinition, TableDefinition, key_ids, stored_sort_order,
@@ -75,7 +78,7 @@ pub use writable::{
     retry_lost_races,
 };
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, serde::Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub enum TableFormat {
     Iceberg,

@@ -1,8 +1,9 @@
 //! What tarnfs records of its own in a Hudi or Delta commit, as one JSON object.
 
+use iceberg::spec::Schema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Change, Counts, DropSource, RememberedDeletes, Snapshot};
+use crate::{Change, ColumnChange, Counts, DropSource, RememberedDeletes, Snapshot};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -14,6 +15,8 @@ pub struct CommitNote {
     /// In a rollback, the id of the snapshot whose rows it brings back.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub restores: Option<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub column_changes: Vec<ColumnChange>,
     /// Those in force after the commit. Another engine's commit leaves them as they were.
     pub remembered_deletes: RememberedDeletes,
 }
@@ -24,12 +27,17 @@ impl CommitNote {
         Self { remembered_deletes, ..Self::default() }
     }
 
-    /// `earlier` are the deletes that were remembered before the change.
-    pub fn of(change: &Change, earlier: RememberedDeletes) -> Self {
+    /// `columns` are the table's before the change, and `earlier` the deletes that it remembered.
+    pub fn of(change: &Change, columns: &Schema, earlier: RememberedDeletes) -> Self {
         Self {
             counts: Some(change.counts),
             sources: change.sources.clone(),
             restores: None,
+            column_changes: change
+                .schema
+                .iter()
+                .flat_map(|after| ColumnChange::between(columns, after))
+                .collect(),
             remembered_deletes: change.remembered_deletes.clone().unwrap_or(earlier),
         }
     }
@@ -40,6 +48,7 @@ impl CommitNote {
 
     /// A snapshot with what this note adds to it.
     pub fn describe(&self, snapshot: Snapshot) -> Snapshot {
-        Snapshot { counts: self.counts, sources: self.sources.clone(), ..snapshot }
+        let Self { counts, sources, restores, column_changes, .. } = self.clone();
+        Snapshot { counts, sources, restores, column_changes, ..snapshot }
     }
 }

@@ -1,6 +1,5 @@
-//! How far an outbox's consumer has got, as a series of files of which the newest counts.
+//! How far an outbox's consumer has got, as a [`series`] on which the mounts that share it agree.
 //!
-//! Each change creates the next file only if it is absent, so mounts that share an outbox agree.
 //! Expiry reads these files, and keeps the snapshots that they still need.
 
 use std::collections::BTreeMap;
@@ -8,12 +7,10 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use tarnfs_base::env::Env;
-use tarnfs_base::error::{Context, ErrorKind, Result, bail, if_found};
+use tarnfs_base::error::Result;
 use tarnfs_base::store::Location;
 
-use crate::{Snapshot, Table, TableFormat, WriteBase};
-
-const MAX_TRIES: usize = 20;
+use crate::{Snapshot, Table, TableFormat, WriteBase, series};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -76,45 +73,20 @@ impl OutboxPosition {
     }
 
     pub fn read(env: &Env, directory: &Location) -> Result<Self> {
-        for _ in 0..MAX_TRIES {
-            let names = env.store.names(directory)?.into_iter();
-            let newest =
-                names.filter(|it| it.ends_with(".json") && revision_of(it).is_some()).max();
-            let Some(file) = newest.map(|name| directory.join(&name)) else {
-                return Ok(Self::default());
-            };
-            if let Some(bytes) = if_found(env.store.get(&file))? {
-                return serde_json::from_slice(&bytes).context(file);
-            }
-        }
-        bail!(Conflict, "the position in {directory} keeps changing")
+        series::newest(env, directory)
     }
 
     /// Makes `next` the position unless another has followed this one first, and gives the position
     /// as it then is. What the newest does not name is deleted.
     pub fn advance(&self, env: &Env, directory: &Location, next: Self) -> Result<Self> {
         let next = Self { revision: self.revision + 1, ..next };
-        let file = directory.join(&format!("{:020}.json", next.revision));
-        match env.store.put_new(&file, serde_json::to_vec(&next)?.into()) {
-            Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error),
-            _ => {}
-        }
-        let now = Self::read(env, directory)?;
-        let is_spent = |name: &&String| {
-            let is_listed = now.listed.as_ref().is_some_and(|it| it.stored_as == **name);
-            let own_revisions = u64::from(name.ends_with(".json"));
-            !is_listed && revision_of(name).is_some_and(|it| it + own_revisions <= now.revision)
-        };
-        // The next change tries again.
-        for name in env.store.names(directory).unwrap_or_default().iter().filter(is_spent) {
-            env.store.delete(&directory.join(name)).ok();
-        }
+        let now: Self = series::append(env, directory, next.revision, &next)?;
+        series::delete_where(env, directory, |name, revision| {
+            let is_listed = now.listed.as_ref().is_some_and(|it| it.stored_as == name);
+            !is_listed && revision + u64::from(name.ends_with(".json")) <= now.revision
+        });
         Ok(now)
     }
-}
-
-fn revision_of(name: &str) -> Option<u64> {
-    name.get(..20)?.parse::<u32>().ok().map(u64::from)
 }
 
 impl dyn WriteBase + '_ {

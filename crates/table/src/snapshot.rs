@@ -1,9 +1,13 @@
 //! A snapshot as `history.jsonl` describes it.
 
+use std::collections::BTreeSet;
+
 use chrono::DateTime;
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Debug)]
+use crate::ColumnChange;
+
+#[derive(Clone, Debug, Default)]
 pub struct Snapshot {
     /// The format's own id: an Iceberg snapshot id, a Hudi instant or a Delta version.
     pub id: String,
@@ -13,6 +17,10 @@ pub struct Snapshot {
     /// Present for commits that tarnfs made, other than rollbacks.
     pub counts: Option<Counts>,
     pub sources: Vec<DropSource>,
+    /// In a rollback that tarnfs made, the id of the snapshot whose rows it brings back.
+    pub restores: Option<String>,
+    /// How its columns differ from those of the snapshot before it, where that is recorded.
+    pub column_changes: Vec<ColumnChange>,
 }
 
 impl Snapshot {
@@ -43,6 +51,12 @@ impl Snapshot {
             line.extend(serde_json::json!(counts).as_object().cloned().unwrap_or_default());
             line.insert("sources".to_owned(), serde_json::json!(self.sources));
         }
+        if let Some(id) = &self.restores {
+            line["rollback_to"] = id.as_str().into();
+        }
+        if !self.column_changes.is_empty() {
+            line["schema_changes"] = serde_json::json!(self.column_changes);
+        }
         line
     }
 }
@@ -67,6 +81,27 @@ pub struct DropSource {
     pub name: String,
     pub sha256: String,
     pub uid: u32,
+    /// The source tables of its change events.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub tables: BTreeSet<String>,
+}
+
+impl DropSource {
+    pub fn new(id: uuid::Uuid, name: String, sha256: String, uid: u32) -> Self {
+        Self { id, name, sha256, uid, tables: BTreeSet::new() }
+    }
+}
+
+impl std::iter::Sum for Counts {
+    fn sum<I: Iterator<Item = Self>>(all: I) -> Self {
+        all.fold(Self::default(), |sum, counts| Self {
+            inserted: sum.inserted + counts.inserted,
+            updated: sum.updated + counts.updated,
+            deleted: sum.deleted + counts.deleted,
+            stale: sum.stale + counts.stale,
+            unmatched: sum.unmatched + counts.unmatched,
+        })
+    }
 }
 
 impl std::fmt::Display for Counts {

@@ -91,6 +91,12 @@ pub trait WriteBase: Table {
         Ok(Vec::new())
     }
 
+    /// Whether a column's type can be promoted while its files keep the narrower one. A field id
+    /// then stands for one type and its promotions for good.
+    fn has_type_promotion(&self) -> bool {
+        false
+    }
+
     /// How rows are placed, if the table has file groups.
     fn grouping(&self) -> Result<Option<Arc<dyn Grouping>>> {
         Ok(None)

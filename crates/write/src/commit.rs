@@ -1,6 +1,6 @@
 //! Commits drops together, gives each its own result, and plans again after a lost race.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
 use tarnfs_base::error::{Error, ErrorKind, Result, bail, contain_bug, contain_panic, err};
@@ -9,9 +9,10 @@ use tarnfs_input::{DropMode, FileTally, Input};
 use tarnfs_table::parquet_file::Batches;
 use tarnfs_table::{Change, DropSource, Snapshot, Writable, WriteBase};
 
-use crate::drops::{DropReader, DropSchema, ReadDrop};
+use crate::drops::{DropReader, DropSchema, ReadDrop, RowMarks};
 use crate::keys::Keys;
 use crate::plan::CommitPlan;
+use crate::retype::{NewTypes, retype};
 use crate::{DropOutcome, DropRequest, sort_budget};
 
 /// Memory to reserve for each byte of a drop's files, which may be compressed.
@@ -39,10 +40,41 @@ pub fn commit(table: &dyn Writable, requests: &[DropRequest]) -> Vec<Result<Drop
 
 /// Reads a drop through, to refuse what can be known to be wrong without looking up its keys.
 pub fn validate(base: &dyn WriteBase, request: &DropRequest) -> Result<()> {
+    read_through(base, request).map(drop)
+}
+
+/// As [`validate`], and also refuses a row that lacks a value which no stored row can give it.
+pub fn validate_with_keys(base: &Arc<dyn WriteBase>, request: &DropRequest) -> Result<()> {
+    let (reader, needs_stored_values) = read_through(&**base, request)?;
+    if !needs_stored_values {
+        return Ok(());
+    }
+    let (env, schema) = (base.env(), reader.schema.clone());
+    let _memory = env.memory.reserve(Purpose::Write, memory_for(&request.inputs));
+    let mut rows = ReadDrop::read(reader.clone(), reader.batches(), sort_budget(env), false)?;
+    match CommitPlan::build(base, &schema, &mut [&mut rows]) {
+        Err(error) if error.kind() == ErrorKind::Invalid => Err(error),
+        // Any other failure is not the drop's, and the commit meets it again if it lasts.
+        _ => Ok(()),
+    }
+}
+
+/// Gives a drop's reader, and whether any row lacks a value that a new row would need.
+fn read_through(base: &dyn WriteBase, request: &DropRequest) -> Result<(DropReader, bool)> {
     let _memory = base.env().memory.reserve(Purpose::Decode, memory_for(&request.inputs));
     let schema = Arc::new(DropSchema::current(base)?.widened(base, request)?);
-    let reader = DropReader::new(base.env(), &schema, request, 0);
-    reader.batches().try_for_each(|batch| batch.map(drop))
+    let (reader, mut needs_stored_values) =
+        (DropReader::new(base.env(), &schema, request, 0), false);
+    let fields = schema.keys.schema.as_struct().fields();
+    let required: Vec<_> = (0..fields.len()).filter(|column| fields[*column].required).collect();
+    for batch in reader.batches() {
+        let batch = batch?;
+        let marks = RowMarks::of(&batch)?;
+        let lacks =
+            |row| !marks.deletes.value(row) && required.iter().any(|it| marks.lacks(row, *it));
+        needs_stored_values |= (0..batch.num_rows()).any(|row| marks.is_partial(row) || lacks(row));
+    }
+    Ok((reader, needs_stored_values))
 }
 
 /// The inputs of a committed drop that had rows kept back, with those rows. A drop that was found in
@@ -104,17 +136,28 @@ struct SharedCommit<'a, 'r> {
     plan: Option<(CommitPlan, Vec<usize>)>,
     /// Whether the last failure came while the drops' rows were being applied.
     failed_in_plan: bool,
+    /// The columns to widen first, if the drops turned out to need that.
+    new_types: NewTypes,
 }
 
 fn commit_together(table: &dyn Writable, drops: &mut [PendingDrop]) {
     let inputs = drops.iter().flat_map(|pending| &pending.request.inputs);
     let env = table.last_seen().env().clone();
-    let memory = env.memory.reserve(Purpose::Write, memory_for(inputs));
-    let mut commit = SharedCommit { drops, plan: None, failed_in_plan: false };
-    let snapshot = table.commit(|base| contain_bug(|| commit.change(base)));
-    let SharedCommit { drops, plan, failed_in_plan } = commit;
+    let bytes = memory_for(inputs);
+    let mut commit =
+        SharedCommit { drops, plan: None, failed_in_plan: false, new_types: NewTypes::new() };
+    let snapshot = loop {
+        let memory = env.memory.reserve(Purpose::Write, bytes);
+        let snapshot = table.commit(|base| contain_bug(|| commit.change(base)));
+        drop(memory);
+        match std::mem::take(&mut commit.new_types) {
+            types if types.is_empty() => break snapshot,
+            types if let Err(error) = retype(table, &types, false) => break Err(error),
+            _ => {}
+        }
+    };
+    let SharedCommit { drops, plan, failed_in_plan, .. } = commit;
     let counts = plan.map(|(plan, _)| plan.counts).unwrap_or_default();
-    drop(memory);
     let open: Vec<_> = (0..drops.len()).filter(|number| drops[*number].result.is_none()).collect();
     // Only trying each alone tells whose rows were at fault. A failing store fails them all.
     let is_of_rows =
@@ -199,7 +242,9 @@ impl<'r> SharedCommit<'_, 'r> {
     fn change(&mut self, base: &Arc<dyn WriteBase>) -> Result<Option<Change>> {
         // The winner of a race may have been an earlier try of the same drop, still on its way.
         for (_, pending) in self.open().filter(|(_, pending)| {
-            pending.request.retry || pending.is_repeat || pending.read.is_some()
+            // Any process may finish a routed drop that another has begun.
+            let is_routed = pending.request.inputs.iter().any(|input| input.is_routed);
+            pending.request.retry || pending.is_repeat || pending.read.is_some() || is_routed
         }) {
             pending.result = pending.find_in(&**base).transpose();
         }
@@ -214,7 +259,7 @@ impl<'r> SharedCommit<'_, 'r> {
             *planned == numbers && plan.holds_for(&**base, &schema).unwrap_or(false)
         };
         let reused = self.plan.take().filter(is_reusable);
-        if numbers.is_empty() {
+        if numbers.is_empty() || !self.new_types.is_empty() {
             return Ok(None);
         }
         base.env().metrics.add(
@@ -228,9 +273,23 @@ impl<'r> SharedCommit<'_, 'r> {
             None => self.build(base, &schema)?,
         };
         self.failed_in_plan = false;
-        let sources =
-            self.open().flat_map(|(_, pending)| pending.request.sources.clone()).collect();
+        let sources = self.sources(&schema)?;
         self.plan.insert((plan, numbers)).0.change(&**base, sources).map(Some)
+    }
+
+    /// What history records of the open drops, now that all their events have been read.
+    fn sources(&mut self, schema: &DropSchema) -> Result<Vec<DropSource>> {
+        let (mut sources, mut unrouted) = (Vec::new(), BTreeSet::new());
+        for (_, PendingDrop { request, .. }) in self.open() {
+            let mut own = request.sources.clone();
+            for input in &request.inputs {
+                let names = input.origins.table_names();
+                unrouted.extend(names.iter().filter(|_| !input.is_routed).cloned());
+                own.iter_mut().take(1).for_each(|first| first.tables.extend(names.clone()));
+            }
+            sources.extend(own);
+        }
+        schema.target.guard().check_first_feed(&unrouted).map(|()| sources)
     }
 
     /// Reads every open drop under one schema, settling those that are bad or empty.
@@ -272,6 +331,7 @@ impl<'r> SharedCommit<'_, 'r> {
             })?;
             // A drop that is not committed must not leave its columns behind.
             if *schema == current || self.open().count() == open {
+                self.new_types = schema.new_types(&current);
                 return Ok(schema);
             }
         }

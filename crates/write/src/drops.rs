@@ -5,6 +5,7 @@
 //! files. Should a later row be out of order, or need values from another key, that plan is given
 //! up and the drop sorted.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -17,13 +18,17 @@ use iceberg::spec::SchemaRef;
 
 use tarnfs_base::env::Env;
 use tarnfs_base::error::{Result, bail, err};
-use tarnfs_input::{DropMode, Input, InputRows, Presence, SAME_KEY, TargetTable, has_nan};
+use tarnfs_base::properties::Properties;
+use tarnfs_input::{
+    AUTO_ADD, DropMode, Input, InputRows, Presence, SAME_KEY, TargetTable, has_nan,
+};
 use tarnfs_table::parquet_file::Batches;
 use tarnfs_table::{REMEMBERED_DELETES, WriteBase};
 
 use crate::DropRequest;
 
 use crate::keys::Keys;
+use crate::retype::{self, NewTypes};
 use crate::sort::{self, OrderCheck, RowSorter, Sorted};
 
 /// A row's drop and ordinal, which sort in the order that a commit applies its rows.
@@ -36,6 +41,8 @@ pub struct RowMarks<'a> {
     /// How many rows come before it in that drop.
     pub ordinal: &'a [u64],
     pub deletes: &'a BooleanBuffer,
+    /// See [`InputRows::wins_ties`].
+    pub wins_ties: &'a BooleanBuffer,
     /// A bit for each column that the row lacks; empty where it lacks none.
     pub absent: &'a BinaryArray,
     /// See [`InputRows::change_ids`].
@@ -44,10 +51,11 @@ pub struct RowMarks<'a> {
 }
 
 impl<'a> RowMarks<'a> {
-    pub const COLUMNS: usize = 6;
+    pub const COLUMNS: usize = 7;
 
     pub fn of(batch: &'a RecordBatch) -> Result<Self> {
-        let Some([drop, ordinal, deletes, absent, change_ids, keys]) = batch.columns().last_chunk()
+        let Some([drop, ordinal, deletes, wins_ties, absent, change_ids, keys]) =
+            batch.columns().last_chunk()
         else {
             bail!(Internal, "a drop's rows have lost their marks");
         };
@@ -57,6 +65,7 @@ impl<'a> RowMarks<'a> {
             drop: drop.values(),
             ordinal: ordinal.values(),
             deletes: deletes.as_boolean().values(),
+            wins_ties: wins_ties.as_boolean().values(),
             absent: absent.as_binary(),
             change_ids: change_ids.as_primitive(),
             keys: keys.as_binary(),
@@ -107,7 +116,7 @@ impl DropSchema {
         Self::new(base, &base.rules()?.schema)
     }
 
-    fn new(base: &dyn WriteBase, schema: &SchemaRef) -> Result<Self> {
+    pub fn new(base: &dyn WriteBase, schema: &SchemaRef) -> Result<Self> {
         let keys = Keys::new(base, schema)?;
         let mut transform_levels = base.transform_levels(schema);
         transform_levels.sort();
@@ -122,20 +131,57 @@ impl DropSchema {
             properties,
             zone: base.description().time_zone()?,
             checks: base.checks(schema)?,
+            fed_from: fed_from(base),
         };
         Ok(Self { keys, target })
     }
 
-    /// With the columns that `tarnfs.schema.auto-add` takes from a drop.
+    /// With the columns, and the wider types, that `tarnfs.schema.auto-add` takes from a drop.
     pub fn widened(mut self, base: &dyn WriteBase, request: &DropRequest) -> Result<Self> {
         for input in request.inputs.iter().filter(|_| request.mode != DropMode::Delete) {
             let last_id = base.rules()?.last_column_id.max(self.keys.schema.highest_field_id());
             if let Some(schema) = tarnfs_input::widened(base.env(), input, &self.target, last_id)? {
                 self = Self::new(base, &Arc::new(schema))?;
             }
+            if Properties::new(&self.target.properties).flag(AUTO_ADD)? != Some(true) {
+                continue;
+            }
+            // A column that cannot be retyped still takes the values that fit it.
+            let (stored, mut types) =
+                (base.rules()?.schema.clone(), tarnfs_input::wider_types(input, &self.target));
+            types.retain(|id, to| {
+                stored.field_by_id(*id).is_none() || retype::check(base, *id, to).is_ok()
+            });
+            if !types.is_empty() {
+                self = Self::new(
+                    base,
+                    &Arc::new(retype::with_types(&self.keys.schema, &types, |it| it.id)?),
+                )?;
+            }
         }
         Ok(self)
     }
+
+    /// The types that a table's columns must be given before these rows fit it.
+    pub fn new_types(&self, table: &Self) -> NewTypes {
+        let pairs = table
+            .keys
+            .schema
+            .as_struct()
+            .fields()
+            .iter()
+            .zip(self.keys.schema.as_struct().fields());
+        let retyped = pairs.filter(|(old, new)| old.field_type != new.field_type);
+        retyped
+            .filter_map(|(_, new)| Some((new.id, new.field_type.as_primitive_type()?.clone())))
+            .collect()
+    }
+}
+
+fn fed_from(base: &dyn WriteBase) -> BTreeSet<String> {
+    let sources = base.snapshots().iter().flat_map(|snapshot| &snapshot.sources);
+    let names: BTreeSet<_> = sources.flat_map(|source| &source.tables).collect();
+    names.into_iter().cloned().collect()
 }
 
 impl PartialEq for DropSchema {
@@ -207,8 +253,8 @@ impl DropReader {
     pub fn batches(&self) -> Batches {
         let (reader, mut ordinal) = (self.clone(), 0);
         let marked = self.rows().map(move |rows| {
-            let (_, rows) = rows?;
-            reader.mark(&rows.batch, &rows.present, rows.deletes, rows.change_ids, &mut ordinal)
+            let (_, InputRows { batch, present, deletes, wins_ties, change_ids, .. }) = rows?;
+            reader.mark(&batch, &present, [deletes, wins_ties], change_ids, &mut ordinal)
         });
         let DropRequest { inputs, stated_rows, .. } = self.request.clone();
         let miscount =
@@ -233,7 +279,7 @@ impl DropReader {
             reader.mark(
                 &RecordBatch::try_new(schema, batch.columns().to_vec())?,
                 &[],
-                None,
+                [None, None],
                 None,
                 &mut ordinal,
             )
@@ -244,7 +290,7 @@ impl DropReader {
         &self,
         batch: &RecordBatch,
         present: &[Presence],
-        deletes: Option<BooleanBuffer>,
+        [deletes, wins_ties]: [Option<BooleanBuffer>; 2],
         change_ids: Option<UInt64Array>,
         ordinal: &mut u64,
     ) -> Result<RecordBatch> {
@@ -255,6 +301,9 @@ impl DropReader {
             Arc::new(UInt32Array::from_value(self.number, rows)),
             Arc::new(UInt64Array::from_iter_values(ordinals)),
             Arc::new(BooleanArray::from(deletes.unwrap_or_else(|| BooleanBuffer::new_unset(rows)))),
+            Arc::new(BooleanArray::from(
+                wins_ties.unwrap_or_else(|| BooleanBuffer::new_unset(rows)),
+            )),
             Arc::new(absent_bits(present, rows)),
             Arc::new(change_ids.unwrap_or_else(|| UInt64Array::new_null(rows))),
             Arc::new(self.schema.keys.of(batch)?),

@@ -14,6 +14,9 @@ const EMPTY_SHA256: &str = "e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495
 
 impl DropRequest {
     pub(crate) fn settings(&self, base: &dyn WriteBase) -> Result<InboxSettings> {
+        if self.inputs.iter().any(|input| input.is_routed) {
+            return InboxSettings::read(&Default::default(), None);
+        }
         let inbox = self.inputs.first().and_then(|input| input.inbox.as_deref());
         InboxSettings::read(&base.description().properties, inbox)
     }

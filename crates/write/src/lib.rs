@@ -28,6 +28,7 @@ pub mod partitions;
 mod plan;
 mod remembered;
 mod replace;
+mod retype;
 mod rewrite;
 mod route;
 mod sort;
@@ -40,8 +41,9 @@ use tarnfs_base::env::Env;
 use tarnfs_input::{DropMode, Input};
 use tarnfs_table::{Counts, DropSource};
 
-pub use commit::{bad_rows, commit, commit_rows, validate};
+pub use commit::{bad_rows, commit, commit_rows, validate, validate_with_keys};
 pub use duplicates::{Duplicates, duplicate_keys};
+pub use retype::retype;
 pub use rewrite::write_files;
 
 /// One drop: files that are applied in order, all or none.

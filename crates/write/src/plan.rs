@@ -218,13 +218,7 @@ impl CommitPlan {
     }
 
     fn total(&self) -> Counts {
-        self.counts.iter().fold(Counts::default(), |sum, counts| Counts {
-            inserted: sum.inserted + counts.inserted,
-            updated: sum.updated + counts.updated,
-            deleted: sum.deleted + counts.deleted,
-            stale: sum.stale + counts.stale,
-            unmatched: sum.unmatched + counts.unmatched,
-        })
+        self.counts.iter().copied().sum()
     }
 
     /// Whether building it again on a later version would give the same.

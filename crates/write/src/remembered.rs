@@ -1,12 +1,12 @@
 //! Remembered deletes, which keep a late, older row from bringing a deleted key back.
 //!
-//! They are Parquet files under `_tarnfs/deletes/`: the key, the delete's ordering value, and
-//! when it was committed. Each commit lists the files in force. A new file absorbs those of about
+//! They are Parquet files under `_tarnfs/deletes/`: the key, the delete's ordering value, when
+//! it was committed, and whether it wins ties. Each commit lists the files in force. A new file absorbs those of about
 //! its own size, less what has expired, so the list stays short.
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, BinaryArray, Int64Array, RecordBatch};
+use arrow::array::{ArrayRef, BinaryArray, BooleanArray, Int64Array, RecordBatch};
 use arrow::compute::kernels::cmp::gt_eq;
 use arrow::compute::{SortOptions, filter_record_batch};
 use iceberg::spec::{NestedField, PrimitiveType, Type};
@@ -16,11 +16,29 @@ use tarnfs_base::store::Upload;
 use tarnfs_table::parquet_file::{self, ChecksumWriter};
 use tarnfs_table::{RememberedDeletes, RememberedFile, UncommittedFiles, WriteBase};
 
+use crate::drops::RowMarks;
 use crate::index::{Index, Indexed, IndexedFile, Match};
 use crate::keys::{self, Keys};
 
 /// This is above every table's field ids, and below those that Iceberg reserves.
 const TIME_FIELD: i32 = i32::MAX - 1000;
+const WINS_TIES_FIELD: i32 = i32::MAX - 999;
+
+/// What a delete leaves for later rows of its key to beat. The default is no delete at all.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct DeleteMark<'a> {
+    pub ordering: &'a [u8],
+    /// See [`tarnfs_input::InputRows::wins_ties`].
+    pub wins_ties: bool,
+}
+
+impl<'a> DeleteMark<'a> {
+    /// Reads a match that [`DeleteMemory::find`] gave.
+    pub fn of(found: &'a Match) -> Self {
+        let parts = found.value.split_last();
+        parts.map(|(flag, ordering)| Self { ordering, wins_ties: *flag != 0 }).unwrap_or_default()
+    }
+}
 
 /// The remembered deletes that one commit consults and adds to.
 pub struct DeleteMemory<'a> {
@@ -46,7 +64,12 @@ impl<'a> DeleteMemory<'a> {
         list.columns = columns;
         let long = Type::Primitive(PrimitiveType::Long);
         let time = NestedField::required(TIME_FIELD, "_tarnfs_deleted_ms", long);
-        let value = keys.ordering_field().into_iter().chain([time.into()]);
+        let wins_ties = NestedField::optional(
+            WINS_TIES_FIELD,
+            "_tarnfs_wins_ties",
+            PrimitiveType::Boolean.into(),
+        );
+        let value = keys.ordering_field().into_iter().chain([time.into(), wins_ties.into()]);
         let files = list.files.iter().map(|file| indexed(base, file)).collect();
         Ok(Self {
             base,
@@ -60,17 +83,23 @@ impl<'a> DeleteMemory<'a> {
         })
     }
 
-    /// The deletes of some sorted keys that have not expired, each with its ordering value.
+    /// The deletes of some sorted keys that have not expired, each of which is a [`DeleteMark`].
     pub fn find(&mut self, keys: &BinaryArray) -> Result<Vec<Match>> {
         let mut found = self.index.find(keys)?;
         let oldest: ArrayRef = Arc::new(Int64Array::from(vec![self.oldest_ms]));
         let oldest = keys::encode(vec![(oldest, SortOptions::default())], 1)?;
         let oldest = oldest.value(0);
+        let winning = keys::encode(
+            vec![(Arc::new(BooleanArray::from(vec![true])), SortOptions::default())],
+            1,
+        )?;
+        let winning = winning.value(0);
         found.retain_mut(|found| {
-            let (ordering, time) =
-                found.value.split_at(found.value.len().saturating_sub(oldest.len()));
+            let (rest, flag) =
+                found.value.split_at(found.value.len().saturating_sub(winning.len()));
+            let (ordering, time) = rest.split_at(rest.len().saturating_sub(oldest.len()));
             let is_current = time >= oldest;
-            found.value = ordering.into();
+            found.value = [ordering, &[u8::from(flag == winning)]].concat().into();
             is_current
         });
         Ok(found)
@@ -81,6 +110,7 @@ impl<'a> DeleteMemory<'a> {
         let schema = parquet_file::arrow_schema(self.index.schema())?;
         let mut columns = deletes.project(&self.places)?.columns().to_vec();
         columns.push(Arc::new(Int64Array::from_value(self.now_ms, deletes.num_rows())));
+        columns.push(Arc::new(BooleanArray::from(RowMarks::of(deletes)?.wins_ties.clone())));
         let (file, writer) = match &mut self.new {
             Some(new) => new,
             None => {

@@ -13,6 +13,7 @@ use tarnfs_base::error::{Context, Result, bail, err};
 
 use super::MountArgs;
 use crate::define::check_overrides;
+use crate::mirror::Routes;
 use crate::warehouse::TableOverrides;
 
 /// Adds the settings of the file that `--config` names, if any.
@@ -26,6 +27,11 @@ pub fn complete(args: MountArgs) -> Result<MountArgs> {
     merge(&path, typed.into_iter()).context(path.display())
 }
 
+/// The settings of a file alone.
+pub fn read(path: &Path) -> Result<MountArgs> {
+    merge(path, ["--config".into(), path.into()].into_iter()).context(path.display())
+}
+
 fn merge(path: &Path, typed: impl Iterator<Item = OsString>) -> Result<MountArgs> {
     let text = std::fs::read_to_string(path)?;
     // The library's own message quotes the line, which may hold a secret.
@@ -34,6 +40,7 @@ fn merge(path: &Path, typed: impl Iterator<Item = OsString>) -> Result<MountArgs
         err!(Invalid, "line {}: {}", before.matches('\n').count() + 1, error.message())
     })?;
     let overrides = settings.remove("table").map(table_overrides).transpose()?;
+    let routes = settings.remove("route").map(Routes::parse).transpose()?;
     let mut positional = |name| settings.remove(name).map(|value| scalar(name, &value)).transpose();
     let (warehouse, mountpoint) = (positional("warehouse")?, positional("mountpoint")?);
 
@@ -66,6 +73,7 @@ fn merge(path: &Path, typed: impl Iterator<Item = OsString>) -> Result<MountArgs
             )
         })?;
     args.overrides = Arc::new(overrides.unwrap_or_default());
+    args.routes = routes.unwrap_or_default();
     args.warehouse = args.warehouse.or(warehouse);
     args.mountpoint = args.mountpoint.or(mountpoint.map(Into::into));
     Ok(args)

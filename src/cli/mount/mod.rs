@@ -2,6 +2,7 @@
 
 mod config;
 mod daemon;
+mod mirror;
 
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, mpsc};
@@ -16,10 +17,13 @@ use tarnfs_base::store::Location;
 use tarnfs_catalog::{Catalog, PathCatalog};
 use tarnfs_view::{ViewForm, ViewKind};
 
+pub use self::mirror::open_mirror;
+
 use super::{EnvArgs, LogArgs};
 use crate::fuse::mountpoint::{self, ExistingMount};
 use crate::fuse::{self, Access};
 use crate::hive;
+use crate::mirror::Routes;
 use crate::vfs::inbox::{DropLimits, Inboxes, StateDirectory};
 use crate::vfs::tree::Tree;
 use crate::warehouse::{TableOverrides, Warehouse, WarehouseSettings};
@@ -79,8 +83,13 @@ pub struct MountArgs {
     /// The directory at which --hive-sync registers a table
     #[arg(long, value_enum, value_name = "FORM", default_value = "hive")]
     hive_sync_form: ViewForm,
+    /// Where the configuration's routes keep their journal [default: .tarnfs-mirror in the warehouse]
+    #[arg(long, value_name = "LOCATION")]
+    mirror_dir: Option<String>,
     #[command(flatten)]
     log: LogArgs,
+    #[arg(skip)]
+    routes: Routes,
     #[arg(skip)]
     overrides: Arc<TableOverrides>,
 }
@@ -106,8 +115,7 @@ fn serve(args: &MountArgs, given: &str, path: &Path) -> Result<()> {
     daemon::prepare(stop.clone())?;
     let (access, location, state_dir) =
         (args.access()?, Location::given(given)?, args.state_dir()?);
-    // To a catalog, the warehouse may be a mere name.
-    let is_location = args.catalog.is_none() || given.contains("://") || Path::new(given).is_dir();
+    let is_location = args.names_a_location(given);
     let name = if is_location { location.to_string() } else { given.to_owned() };
     check_apart(args, path, location.local().filter(|_| is_location), &state_dir)?;
     claim(path)?;
@@ -120,9 +128,14 @@ fn serve(args: &MountArgs, given: &str, path: &Path) -> Result<()> {
     let identity = args.catalog.iter().chain([&name]).cloned().collect::<Vec<_>>().join("/");
     let state = StateDirectory::open(&state_dir, &identity, path, limits)?;
     // A catalog may tell `s3a://` from `s3://`.
-    let warehouse =
-        args.open(env, &location, if location.local().is_some() { &name } else { given }, &state)?;
-    let inboxes = Inboxes::new(warehouse.clone(), state, access.is_shared);
+    let warehouse = args.open(
+        env,
+        &location,
+        if location.local().is_some() { &name } else { given },
+        Some(&state),
+    )?;
+    let inboxes =
+        Inboxes::new(warehouse.clone(), args.mirror(&warehouse, given)?, state, access.is_shared);
     let on_stop = Box::new(move || stop.send(()).unwrap_or_default());
     let options =
         fuse::Options { source: name.clone(), read_only: args.read_only, access, on_stop };
@@ -157,12 +170,17 @@ fn serve(args: &MountArgs, given: &str, path: &Path) -> Result<()> {
 }
 
 impl MountArgs {
+    /// To a catalog, the warehouse may be a mere name.
+    fn names_a_location(&self, given: &str) -> bool {
+        self.catalog.is_none() || given.contains("://") || Path::new(given).is_dir()
+    }
+
     fn open(
         &self,
         env: Arc<Env>,
         location: &Location,
         name: &str,
-        state: &StateDirectory,
+        state: Option<&StateDirectory>,
     ) -> Result<Arc<Warehouse>> {
         let catalog: Arc<dyn Catalog> = match &self.catalog {
             Some(uri) => tarnfs_catalog::connect(env.clone(), uri, Some(name))?,
@@ -175,7 +193,9 @@ impl MountArgs {
             read_only: self.read_only,
             maintenance: !self.no_maintenance && !self.read_only,
             overrides: self.overrides.clone(),
-            outbox_directory: Some(Location::from_path(&state.outboxes())?),
+            outbox_directory: state
+                .map(|state| Location::from_path(&state.outboxes()))
+                .transpose()?,
         };
         Ok(Warehouse::new(env, catalog, settings))
     }

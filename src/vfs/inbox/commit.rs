@@ -190,7 +190,7 @@ impl Inbox {
             }
             drop.files.iter().for_each(|file| file.on_disk.lock().was_tried = true);
         }
-        let outcomes = self.table().submit_all(requests.clone());
+        let outcomes = self.recipient().submit_all(requests.clone());
         let each = drops.iter().zip(&requests).zip(outcomes);
         each.map(|((drop, request), outcome)| self.account(drop, request, outcome?)).collect()
     }
@@ -205,7 +205,7 @@ impl Inbox {
     ) -> Result<DropOutcome> {
         let keep = || -> InboxResult<u64> {
             let mut count = 0;
-            let version = self.table().known_version().filter(|_| !outcome.is_duplicate);
+            let version = self.recipient().known_version().filter(|_| !outcome.is_duplicate);
             let kept_back = version.map(|it| tarnfs_write::bad_rows(&*it, request)).transpose()?;
             for (number, (input, tally)) in kept_back.iter().flatten().enumerate() {
                 self.keep_bad_rows(drop, number, input, tally)?;
@@ -278,7 +278,7 @@ impl Inbox {
     pub(super) fn validate(&self, drop: &CompleteDrop) -> InboxResult<()> {
         let validate = || match self.request(drop)? {
             request if request.inputs.is_empty() => Ok(()),
-            request => tarnfs_write::validate(&*self.table().head()?.last_seen(), &request),
+            request => self.recipient().validate(&request),
         };
         validate().map_err(|error| self.report(drop, &error))
     }

@@ -106,7 +106,7 @@ impl Inbox {
         }
         let on_disk = self.disk_directory(&directory.label.path());
         state::create_private(&on_disk)?;
-        state::record_table(&self.root, self.table().path())?;
+        state::record_table(&self.root, &self.recipient().path())?;
         Ok(on_disk)
     }
 

@@ -60,7 +60,7 @@ impl Inbox {
 
     /// Brings the entrances in line with the version of the table that is in memory, if any.
     pub fn follow_settings(&self) {
-        let Some(version) = self.table().known_version() else { return };
+        let Some(version) = self.recipient().known_version() else { return };
         let version: Arc<dyn Table> = version;
         let mut followed = self.followed.lock();
         if followed.as_ref().is_none_or(|it| !std::ptr::addr_eq(it.as_ptr(), Arc::as_ptr(&version)))
@@ -81,7 +81,9 @@ impl Inbox {
         for name in standing.iter().filter(|name| !self.was_named(name)) {
             state::create_private(&self.root.join(NAMED).join(name)).ok();
         }
-        standing.extend([names::UPDATE, names::DELETE].map(str::to_owned));
+        if self.recipient().table().is_some() {
+            standing.extend([names::UPDATE, names::DELETE].map(str::to_owned));
+        }
         for name in &standing {
             let label = ItemEntry::new(Some(&self.incoming), name, self.incoming.label.uid);
             if let Item::Directory(entrance) =

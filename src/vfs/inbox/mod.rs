@@ -1,6 +1,6 @@
 //! A drop's life: written, perhaps staged, then committed or rejected.
 //!
-//! Each table has an [`Inbox`]: a small tree in memory (`item`) that mirrors a directory in the
+//! Each table has an [`Inbox`], and so has a mount's mirror (`recipient`). It is a small tree in memory (`item`) that mirrors a directory in the
 //! state directory (`state`), with `inbox/` and `rejected/` at its top. Each file in it is a
 //! [`DropFile`], written through a [`DropUpload`]. A drop is complete when its upload finishes, when
 //! it is renamed to a plain name (`rename`), when its `marker` is there, or when its Hadoop job
@@ -28,6 +28,7 @@ mod marker;
 mod names;
 mod queue;
 mod receipts;
+mod recipient;
 mod recover;
 mod rejected;
 mod rename;
@@ -56,11 +57,13 @@ pub use file::DropFile;
 pub use item::{InboxDirectory, Item};
 pub use names::NAME_MAX;
 pub use receipts::{ReceiptEntry, Receipts};
+pub use recipient::Recipient;
 pub use sender::{Sender, WriterRelation, WriterToken};
 pub use state::{DropLimits, StateDirectory};
 pub use upload::{DropFileReader, DropUpload, FollowUp, IfExists};
 
 use self::queue::AcknowledgedQueue;
+use crate::mirror::Mirror;
 use crate::vfs::tree::InboxArea;
 use crate::warehouse::{OpenTable, Warehouse};
 
@@ -99,6 +102,7 @@ impl From<io::Error> for InboxError {
 struct MountContext {
     env: Arc<Env>,
     warehouse: Arc<Warehouse>,
+    mirror: Option<Arc<Mirror>>,
     state: StateDirectory,
     /// Whether other users can read the mount.
     is_shared: bool,
@@ -112,9 +116,14 @@ pub struct Inboxes {
 }
 
 impl Inboxes {
-    pub fn new(warehouse: Arc<Warehouse>, state: StateDirectory, is_shared: bool) -> Arc<Self> {
+    pub fn new(
+        warehouse: Arc<Warehouse>,
+        mirror: Option<Arc<Mirror>>,
+        state: StateDirectory,
+        is_shared: bool,
+    ) -> Arc<Self> {
         let (env, stopping) = (warehouse.env().clone(), AtomicBool::new(false));
-        let shared = Arc::new(MountContext { env, warehouse, state, is_shared, stopping });
+        let shared = Arc::new(MountContext { env, warehouse, mirror, state, is_shared, stopping });
         let reporter = Arc::downgrade(&shared);
         shared.warehouse.show_inboxes_in_status(move || {
             json!(reporter.upgrade().map(|shared| shared.state.summarize()))
@@ -126,10 +135,20 @@ impl Inboxes {
         &self.shared.state
     }
 
-    /// The directory that stands for a table's `inbox/` or `rejected/`.
-    pub fn area(&self, table: Arc<OpenTable>, area: InboxArea) -> Result<(Arc<Inbox>, Item)> {
+    pub fn mirror(&self) -> Option<&Arc<Mirror>> {
+        self.shared.mirror.as_ref()
+    }
+
+    /// The directory that stands for a table's `inbox/` or `rejected/`, or with no table the mirror's.
+    pub fn area(
+        &self,
+        table: Option<Arc<OpenTable>>,
+        area: InboxArea,
+    ) -> Result<(Arc<Inbox>, Item)> {
         // The table's settings name its entrances. One that cannot be opened has the usual ones.
-        if area == InboxArea::Inbox && table.known_version().is_none() {
+        if let Some(table) =
+            table.as_ref().filter(|it| area == InboxArea::Inbox && it.known_version().is_none())
+        {
             table.any_head().ok();
         }
         let inbox = self.inbox(table)?;
@@ -141,17 +160,21 @@ impl Inboxes {
         Ok((inbox, Item::Directory(directory)))
     }
 
-    fn inbox(&self, table: Arc<OpenTable>) -> Result<Arc<Inbox>> {
+    fn inbox(&self, table: Option<Arc<OpenTable>>) -> Result<Arc<Inbox>> {
+        let mirror = || self.mirror().cloned().map(Recipient::Mirror);
+        let Some(recipient) = table.map(Recipient::Table).or_else(mirror) else {
+            bail!(NotFound, "the mount has no routes");
+        };
         let mut open = self.open.lock();
-        let inbox = match open.get(table.path()) {
+        let inbox = match open.get(&recipient.path()) {
             Some(inbox) => inbox.clone(),
             None => {
-                let inbox = Inbox::recover(self.shared.clone(), table.clone())?;
-                open.insert(table.path().to_vec(), inbox.clone());
+                let inbox = Inbox::recover(self.shared.clone(), recipient.clone())?;
+                open.insert(recipient.path(), inbox.clone());
                 inbox
             }
         };
-        *inbox.table.lock() = table;
+        *inbox.recipient.lock() = recipient;
         Ok(inbox)
     }
 
@@ -169,7 +192,7 @@ impl Inboxes {
 pub struct Inbox {
     shared: Arc<MountContext>,
     /// Replaced when another table takes the same name.
-    table: Mutex<Arc<OpenTable>>,
+    recipient: Mutex<Recipient>,
     /// The directory on disk that the tree mirrors.
     root: PathBuf,
     incoming: Arc<InboxDirectory>,
@@ -185,8 +208,8 @@ pub struct Inbox {
 }
 
 impl Inbox {
-    pub fn table(&self) -> Arc<OpenTable> {
-        self.table.lock().clone()
+    pub fn recipient(&self) -> Recipient {
+        self.recipient.lock().clone()
     }
 
     /// Refuses a drop that could never commit, before its writer sends any bytes.
@@ -197,13 +220,14 @@ impl Inbox {
         if item.path().first().is_some_and(|area| area == names::REJECTED) {
             return Ok(());
         }
-        let mut head = self.table().head();
+        let Recipient::Table(table) = self.recipient() else { return Ok(()) };
+        let mut head = table.head();
         // The kernel remembers this directory for a while after another table has taken its name.
         if head.as_ref().is_err_and(|error| error.kind() == ErrorKind::NotFound)
-            && let Ok(Some(table)) = self.shared.warehouse.table(self.table().path())
+            && let Ok(Some(table)) = self.shared.warehouse.table(table.path())
         {
             head = table.head();
-            *self.table.lock() = table;
+            *self.recipient.lock() = Recipient::Table(table);
         }
         self.follow_settings();
         match head {
@@ -215,6 +239,9 @@ impl Inbox {
 
     /// What `errors.log` calls a path of this tree.
     pub fn subject(&self, path: &[String]) -> String {
-        [self.table().path(), path].concat().join("/")
+        match self.recipient() {
+            Recipient::Table(table) => [table.path(), path].concat().join("/"),
+            Recipient::Mirror(_) => format!("_{}", path.join("/")),
+        }
     }
 }

@@ -16,6 +16,7 @@ use super::commit::CompleteDrop;
 use super::disk_name::Wholeness;
 use super::upload::FollowUp;
 use super::{Inbox, InboxError, Inboxes};
+use crate::vfs::tree::MIRROR_INBOX;
 use crate::warehouse::MAX_SHARING;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
@@ -38,7 +39,7 @@ impl Inbox {
     /// Takes a claimed drop whose writer will not hear its outcome.
     pub(super) fn commit_later(self: &Arc<Self>, drop: CompleteDrop) -> FollowUp {
         let (inbox, drop) = (self.clone(), Arc::new(drop));
-        let hold = drop.files.iter().any(|file| file.size() > 0).then(|| self.table().hold());
+        let hold = drop.files.iter().any(|file| file.size() > 0).then(|| self.recipient().hold());
         let is_queued = drop.needs_the_table();
         if is_queued {
             self.enqueue(&drop);
@@ -150,7 +151,7 @@ impl Inboxes {
             running.retain(|_, thread| !thread.is_finished());
             let open: Vec<_> = self.open.lock().values().cloned().collect();
             let postponed = open.iter().filter(|inbox| inbox.has_postponed_drops());
-            let postponed = postponed.map(|inbox| inbox.table().path().to_vec());
+            let postponed = postponed.map(|inbox| inbox.recipient().path());
             for path in postponed.chain(inherited.clone()) {
                 let (inboxes, table) = (self.clone(), path.clone());
                 let thread = std::thread::Builder::new().name("retry".into());
@@ -175,10 +176,13 @@ impl Inboxes {
 
     fn retry(&self, path: &[String]) -> Result<()> {
         let warehouse = &self.shared.warehouse;
+        if self.mirror().is_some() && path == [MIRROR_INBOX] {
+            return self.inbox(None)?.commit_queued();
+        }
         let table = warehouse.table(path).and_then(|table| {
             table.ok_or_else(|| err!(NotFound, "drops are waiting for this table, which is gone"))
         });
-        let inbox = table.and_then(|table| table.any_head().and_then(|_| self.inbox(table)));
+        let inbox = table.and_then(|table| table.any_head().and_then(|_| self.inbox(Some(table))));
         let inbox = inbox.inspect(|inbox| inbox.follow_settings());
         inbox.inspect_err(|error| warehouse.report(&path.join("/"), error))?.commit_queued()
     }

@@ -109,7 +109,7 @@ impl Inbox {
         outcome: &DropOutcome,
         bad_rows: u64,
     ) {
-        let version = self.table().known_version();
+        let version = self.recipient().known_version();
         let name = |id: &String| {
             version.as_ref().and_then(|it| it.find(id)).map_or(id.clone(), |it| it.name())
         };

@@ -17,17 +17,16 @@ use super::disk_name::{Awaited, DiskName, Wholeness};
 use super::file::{DiskRecord, DropFile, Flaw};
 use super::item::{InboxDirectory, Item, ItemEntry};
 use super::state::{self, FILE_OVERHEAD, entries};
-use super::{Inbox, MountContext, Sender, marker, names};
-use crate::warehouse::OpenTable;
+use super::{Inbox, MountContext, Recipient, Sender, marker, names};
 
 impl Inbox {
-    pub(super) fn recover(shared: Arc<MountContext>, table: Arc<OpenTable>) -> Result<Arc<Self>> {
+    pub(super) fn recover(shared: Arc<MountContext>, recipient: Recipient) -> Result<Arc<Self>> {
         let uid = nix::unistd::geteuid().as_raw();
         let area = |name| InboxDirectory::new(ItemEntry::new(None, name, uid));
         let inbox = Self {
-            root: shared.state.table_directory(table.path()),
+            root: shared.state.table_directory(&recipient.path()),
             shared,
-            table: Mutex::new(table),
+            recipient: Mutex::new(recipient),
             incoming: area(names::INBOX),
             rejected: area(names::REJECTED),
             names: Mutex::new(()),
@@ -38,7 +37,7 @@ impl Inbox {
         };
         let unlisted = inbox.load().context("the state directory")?;
         let properties =
-            inbox.table().known_version().map(|it| it.description().properties.clone());
+            inbox.recipient().known_version().map(|it| it.description().properties.clone());
         inbox.set_entrances(&properties.unwrap_or_default());
 
         for file in unlisted {
@@ -46,7 +45,7 @@ impl Inbox {
         }
         inbox.reject_unfinished(&inbox.incoming);
         // A directory from version 0.1.0 does not yet name its table.
-        state::record_table(&inbox.root, inbox.table().path()).ok();
+        state::record_table(&inbox.root, &inbox.recipient().path()).ok();
         Ok(Arc::new(inbox))
     }
 

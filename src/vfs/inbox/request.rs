@@ -7,7 +7,7 @@ use tarnfs_write::DropRequest;
 
 use super::commit::{CompleteDrop, Completion};
 use super::item::Item;
-use super::{Inbox, names};
+use super::{Inbox, Recipient, names};
 
 impl Inbox {
     /// A request with no inputs has nothing to commit.
@@ -19,9 +19,11 @@ impl Inbox {
                 return Err(flaw.cause.context(called(rest, file).join("/")));
             }
         }
-        let version = match drop.needs_the_table() {
-            true => Some(self.table().any_head()?.last_seen()),
-            false => self.table().known_version(),
+        let version = match self.recipient() {
+            Recipient::Table(table) if drop.needs_the_table() => {
+                Some(table.any_head()?.last_seen())
+            }
+            recipient => recipient.known_version(),
         };
         self.follow_settings();
         let route = self.route(&drop.path).ok_or_else(|| err!(Invalid, "not in the inbox"))?;
@@ -52,12 +54,7 @@ impl Inbox {
                 (called.join("/"), self.disk_path(file), names::levels(&called));
             let (id, sha256) = (on_disk.name.id, file.sha256(&path)?);
             request.retry |= on_disk.was_tried;
-            request.sources.push(DropSource {
-                id,
-                name: name.clone(),
-                sha256,
-                uid: drop.sender.uid,
-            });
+            request.sources.push(DropSource::new(id, name.clone(), sha256, drop.sender.uid));
             if request.mode == DropMode::Replace && matches!(drop.item, Item::File(_)) {
                 if called.len() > 1 {
                     bail!(

@@ -119,6 +119,11 @@ impl StateDirectory {
         Receipts(self.table_directory(table).join(receipts::DIRECTORY))
     }
 
+    pub fn has_rejected(&self, table: &[String]) -> bool {
+        fs::read_dir(self.table_directory(table).join(names::REJECTED))
+            .is_ok_and(|mut all| all.next().is_some())
+    }
+
     /// Every mount of the warehouse that uses this state directory shares it.
     pub fn outboxes(&self) -> PathBuf {
         self.slot.with_file_name("outboxes")

@@ -22,7 +22,10 @@ memo_key!(ChangesKey(u64, &'a str) => Contents);
 pub enum ShownRows {
     Of(Selection),
     /// A range by snapshot ids.
-    Changes(String),
+    Changes {
+        range: String,
+        is_diff: bool,
+    },
 }
 
 #[derive(Clone)]
@@ -239,8 +242,8 @@ impl DataDirectory {
         let env = self.table.env();
         match &self.rows {
             ShownRows::Of(selection) => table.contents(selection),
-            ShownRows::Changes(range) => {
-                let changes = Changes::parse(env, table, range)?;
+            ShownRows::Changes { range, is_diff } => {
+                let changes = Changes::parse(env, table, range)?.as_diff(*is_diff);
                 env.memory.memo(&ChangesKey(self.table.serial(), &changes.id()), || {
                     let contents = changes.contents()?;
                     // Unread changes keep a version of the table's metadata alive.

@@ -94,7 +94,8 @@ pub struct ReceiptDirectory {
 }
 
 impl ReceiptDirectory {
-    pub fn list(&self, table: &Arc<OpenTable>) -> Result<NodeList> {
+    /// The mirror's receipts are of no table.
+    pub fn list(&self, table: Option<&Arc<OpenTable>>) -> Result<NodeList> {
         let mut names = self.inboxes(table);
         names.extend(self.receipts.names()?);
         let entry =
@@ -102,20 +103,16 @@ impl ReceiptDirectory {
         names.into_iter().filter_map(entry).collect()
     }
 
-    pub fn lookup(&self, table: &Arc<OpenTable>, name: &str) -> Result<Option<Node>> {
+    pub fn lookup(&self, table: Option<&Arc<OpenTable>>, name: &str) -> Result<Option<Node>> {
         let standing = || self.inboxes(table).contains(name).then_some(ReceiptEntry::Directory);
         let node = |entry| match entry {
             ReceiptEntry::Directory => {
                 let receipts = self.receipts.within(name);
-                Node::new(
-                    Some(table),
-                    receipts.clone(),
-                    Body::Receipts(Self { receipts, is_top: false }),
-                )
+                Node::new(table, receipts.clone(), Body::Receipts(Self { receipts, is_top: false }))
             }
             ReceiptEntry::File { bytes, modified_ms } => {
                 let text = StaticText { bytes: bytes.into(), modified_ms };
-                Node::new(Some(table), ("receipt", text.bytes.clone()), Body::File(Arc::new(text)))
+                Node::new(table, ("receipt", text.bytes.clone()), Body::File(Arc::new(text)))
             }
         };
         Ok(self
@@ -125,8 +122,8 @@ impl ReceiptDirectory {
             .map(|entry| node(entry).private().passing()))
     }
 
-    fn inboxes(&self, table: &OpenTable) -> std::collections::BTreeSet<String> {
-        let version = table.known_version().filter(|_| self.is_top);
+    fn inboxes(&self, table: Option<&Arc<OpenTable>>) -> std::collections::BTreeSet<String> {
+        let version = table.and_then(|it| it.known_version()).filter(|_| self.is_top);
         version.map(|it| InboxSettings::names(&it.description().properties)).unwrap_or_default()
     }
 }

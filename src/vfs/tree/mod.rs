@@ -7,6 +7,7 @@ mod data;
 mod exchange;
 mod file;
 mod layout;
+mod mirror;
 mod node;
 mod one_file;
 mod reports;
@@ -21,10 +22,12 @@ use tarnfs_base::error::{Error, Result, bail};
 use tarnfs_view::ViewKind;
 
 pub use file::FileContent;
+pub use mirror::{MIRROR_INBOX, sync_directory};
 pub use node::{Attributes, InboxArea, Node, NodeKind};
 pub use table::{LIST_FORMS, listed_forms};
 
 use self::file::StaticText;
+use self::mirror::MirrorNames;
 use self::node::Body;
 use self::stand_in::StandIn;
 use self::table::TableTree;
@@ -75,6 +78,13 @@ impl Tree {
         match (&parent.body, &parent.table) {
             (Body::StandIn(stand_in), _) => Ok(stand_in.lookup(name)),
             (Body::Place(path), _) if path.is_empty() && name == CONTROL => Ok(Some(control())),
+            (Body::Place(path), _)
+                if let Some(names) = self.mirror_names(path)
+                    && let Some(node) = names.lookup(name)? =>
+            {
+                Ok(Some(node))
+            }
+            (Body::Synced(directory), _) => Ok(directory.lookup(name)),
             (Body::Place(path), _) => match self.warehouse.find(path)? {
                 Some(WarehouseEntry::Table(open)) => self.table(&open).lookup(&parent.body, name),
                 // The kernel remembers a directory for a while after its table has gone.
@@ -93,10 +103,10 @@ impl Tree {
                 let is_listable = name.starts_with(|it: char| it.is_ascii_digit());
                 catching_up(open, is_listable, || self.table(open).lookup(&parent.body, name))
             }
-            (Body::Refs | Body::AsOf | Body::Changes, Some(open)) => {
+            (Body::Refs | Body::AsOf | Body::Changes { .. }, Some(open)) => {
                 self.table(open).lookup(&parent.body, name)
             }
-            (Body::Receipts(directory), Some(open)) => directory.lookup(open, name),
+            (Body::Receipts(directory), open) => directory.lookup(open.as_ref(), name),
             // Shells and readers also ask for names that no outbox gives.
             (Body::Outbox(_), _) if !name.starts_with('0') => Ok(None),
             (Body::Outboxes | Body::Outbox(_), _) => {
@@ -114,6 +124,12 @@ impl Tree {
                     WarehouseEntry::Table(open) => self.table(&open).list(&directory.body)?,
                     WarehouseEntry::Namespace => self.namespace(path)?,
                 };
+                entries.extend(
+                    self.mirror_names(path)
+                        .map(|names| names.list())
+                        .transpose()?
+                        .unwrap_or_default(),
+                );
                 entries.extend(path.is_empty().then(|| (CONTROL.to_owned(), control())));
                 Ok(entries)
             }
@@ -123,12 +139,13 @@ impl Tree {
                 .collect()),
             (Body::Data(data), _) => data.list(),
             (Body::StandIn(stand_in), _) => Err(stand_in.cause().clone()),
-            (Body::Snapshots | Body::Refs | Body::AsOf | Body::Changes, Some(open)) => {
+            (Body::Snapshots | Body::Refs | Body::AsOf | Body::Changes { .. }, Some(open)) => {
                 self.table(open).list(&directory.body)
             }
             (Body::Outboxes, Some(open)) => exchange::outboxes(open),
             (Body::Outbox(outbox), Some(open)) => return exchange::outbox_files(open, outbox),
-            (Body::Receipts(receipts), Some(open)) => receipts.list(open),
+            (Body::Receipts(receipts), open) => receipts.list(open.as_ref()),
+            (Body::Synced(directory), _) => Ok(directory.list()),
             _ => Ok(Vec::new()),
         })
     }
@@ -154,6 +171,12 @@ impl Tree {
             .into_iter()
             .filter(|name| is_file_name(name) && name != CONTROL);
         Ok(names.map(|name| (name.clone(), self.place([path, &[name]].concat()))).collect())
+    }
+
+    /// What a directory shows of the mount's mirror. Only the root shows anything.
+    fn mirror_names(&self, path: &[String]) -> Option<MirrorNames<'_>> {
+        let mirror = self.inboxes.mirror().filter(|_| path.is_empty())?;
+        Some(MirrorNames { mirror, state: self.inboxes.state() })
     }
 
     fn place(&self, path: Vec<String>) -> Node {

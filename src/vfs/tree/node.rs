@@ -11,6 +11,7 @@ use tarnfs_base::error::{Result, bail};
 use super::data::DataDirectory;
 use super::exchange::ReceiptDirectory;
 use super::file::{FileContent, TreeFile};
+use super::mirror::SyncDirectory;
 use super::stand_in::StandIn;
 use crate::outbox::Outbox;
 use crate::warehouse::OpenTable;
@@ -35,7 +36,11 @@ pub(super) enum Body {
     Snapshots,
     Refs,
     AsOf,
-    Changes,
+    /// `changes/`, or `diff/`.
+    Changes {
+        is_diff: bool,
+    },
+    Synced(SyncDirectory),
     Area(InboxArea),
     Outboxes,
     Outbox(Outbox),
@@ -118,9 +123,10 @@ impl Node {
         self.table.as_ref()
     }
 
-    pub fn area(&self) -> Option<(Arc<OpenTable>, InboxArea)> {
+    /// One with no table is the mirror's.
+    pub fn area(&self) -> Option<(Option<Arc<OpenTable>>, InboxArea)> {
         let Body::Area(area) = self.body else { return None };
-        Some((self.table.clone()?, area))
+        Some((self.table.clone(), area))
     }
 
     /// Whether its bytes, target or listing never change.

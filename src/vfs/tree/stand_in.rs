@@ -51,7 +51,7 @@ impl StandIn {
                 let link = Body::Link(format!("../snapshots/{DIRECTORY_END}"));
                 Some(Node::new(Some(&top.table), DIRECTORY_END, link).passing())
             }
-            Body::Snapshots | Body::AsOf | Body::Changes => Some(top.node(name)),
+            Body::Snapshots | Body::AsOf | Body::Changes { .. } => Some(top.node(name)),
             _ => (name != FILE && names_a_file(name)).then(|| top.node(name)),
         }
     }

@@ -1,4 +1,4 @@
-//! A table's directory, and the four beneath it that name snapshots.
+//! A table's directory, and the five beneath it that name snapshots.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -19,11 +19,12 @@ use crate::warehouse::{OpenTable, Warehouse};
 
 const README: &str = "README";
 /// What a table's directory lists, beside the reports.
-const NAMES: [&str; 9] = [
+const NAMES: [&str; 10] = [
     README,
     "as-of",
     "changes",
     "current",
+    "diff",
     "inbox",
     "read-optimized",
     "refs",
@@ -68,7 +69,9 @@ impl TableTree<'_> {
                 }
             }
             Body::Refs => self.links(),
-            Body::AsOf | Body::Changes => Ok(vec![(README.to_owned(), self.readme(directory))]),
+            Body::AsOf | Body::Changes { .. } => {
+                Ok(vec![(README.to_owned(), self.readme(directory))])
+            }
             _ => {
                 // A table that cannot be read still lists the table.json that says why.
                 let table = self.open.table().ok();
@@ -98,7 +101,7 @@ impl TableTree<'_> {
     pub fn lookup(&self, directory: &Body, name: &str) -> Result<Option<Node>> {
         match directory {
             Body::Place(_) => self.in_table(name),
-            Body::AsOf | Body::Changes if name == README => Ok(Some(self.readme(directory))),
+            Body::AsOf | Body::Changes { .. } if name == README => Ok(Some(self.readme(directory))),
             Body::Refs
                 if let Some((_, link)) =
                     self.links()?.into_iter().find(|(listed, _)| listed == name) =>
@@ -115,7 +118,7 @@ impl TableTree<'_> {
                 return Ok(Some(text_node(Some(self.open), include_str!("readme/table.txt"))));
             }
             "as-of" => Body::AsOf,
-            "changes" => Body::Changes,
+            "changes" | "diff" => Body::Changes { is_diff: name == "diff" },
             "inbox" => Body::Area(InboxArea::Inbox),
             // Nothing can be removed from a read-only mount, so nothing could be acknowledged.
             "outbox"
@@ -168,18 +171,22 @@ impl TableTree<'_> {
             let found = match directory {
                 Body::AsOf => snapshot_at(&*table, stem, env.clock.now_ms())
                     .and_then(|snapshot| self.snapshot("as-of", stem, snapshot, suffix)),
-                Body::Changes => Changes::parse(env, &table, stem).and_then(|changes| {
-                    let (rows, time_ms) =
-                        (ShownRows::Changes(changes.range()), changes.end().time_ms);
-                    DataDirectory::new(
-                        self.open,
-                        self.kind,
-                        format!("changes/{stem}"),
-                        rows,
-                        Some(time_ms),
-                    )
-                    .node(suffix)
-                }),
+                &Body::Changes { is_diff } => {
+                    Changes::parse(env, &table, stem).and_then(|changes| {
+                        let (rows, time_ms) = (
+                            ShownRows::Changes { range: changes.range(), is_diff },
+                            changes.end().time_ms,
+                        );
+                        DataDirectory::new(
+                            self.open,
+                            self.kind,
+                            format!("{}/{stem}", if is_diff { "diff" } else { "changes" }),
+                            rows,
+                            Some(time_ms),
+                        )
+                        .node(suffix)
+                    })
+                }
                 _ => match (table.find(stem), directory) {
                     (Some(snapshot), Body::Snapshots) if snapshot.name() == stem => {
                         return self.snapshot("snapshots", stem, snapshot, suffix).map(Some);
@@ -237,14 +244,11 @@ impl TableTree<'_> {
     }
 
     fn readme(&self, directory: &Body) -> Node {
-        let is_as_of = matches!(directory, Body::AsOf);
-        text_node(
-            Some(self.open),
-            if is_as_of {
-                include_str!("readme/as-of.txt")
-            } else {
-                include_str!("readme/changes.txt")
-            },
-        )
+        let text = match directory {
+            Body::AsOf => include_str!("readme/as-of.txt"),
+            Body::Changes { is_diff: true } => include_str!("readme/diff.txt"),
+            _ => include_str!("readme/changes.txt"),
+        };
+        text_node(Some(self.open), text)
     }
 }

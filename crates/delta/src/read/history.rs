@@ -150,8 +150,7 @@ impl DeltaVersion {
             parent: self.number.checked_sub(1).map(|parent| parent.to_string()),
             time_ms,
             operation: self.operation.clone(),
-            counts: None,
-            sources: Vec::new(),
+            ..Snapshot::default()
         };
         self.note.iter().fold(snapshot, |snapshot, note| note.commit.describe(snapshot))
     }

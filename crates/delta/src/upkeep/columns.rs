@@ -40,10 +40,7 @@ pub fn edited(json: &Value, old: &Type, new: &Type, is_mapped: bool) -> Result<V
                 };
             edited["fields"] = new.fields().iter().map(field).collect::<Result<_>>()?;
         }
-        _ => bail!(
-            Invalid,
-            "changing a Delta column's type needs the feature typeWidening, which tarnfs does not write"
-        ),
+        _ => edited = spark_schema::of(new)?,
     }
     Ok(edited)
 }

@@ -54,10 +54,14 @@ impl Upkeep for DeltaHead {
             let Redefinition { schema, properties } = before.redefined(plan(&before)?)?;
             let commit = match schema {
                 None => table.setting(properties)?,
-                Some(schema) => Some(NewCommit {
-                    definition: Some(table.redefined(Some(&schema), properties)?),
-                    ..NewCommit::new(table, "CHANGE COLUMN")
-                }),
+                Some(schema) => {
+                    table.check_keeps_types(&schema)?;
+                    let mut commit = NewCommit::new(table, "CHANGE COLUMN");
+                    commit.definition = Some(table.redefined(Some(&schema), properties)?);
+                    commit.note.commit.column_changes =
+                        tarnfs_table::ColumnChange::between(&before.schema, &schema);
+                    Some(commit)
+                }
             };
             Ok((commit.filter(|_| !dry_run), ()))
         })

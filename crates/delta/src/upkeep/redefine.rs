@@ -125,6 +125,23 @@ fn has_local_times(schema: &Schema) -> bool {
 }
 
 impl DeltaTable {
+    /// Refuses a schema under which the stored files could not be read.
+    pub(crate) fn check_keeps_types(&self, schema: &Schema) -> Result<()> {
+        let before = self.definition.columns.declared.field_id_to_fields().values();
+        let mut plain = before.filter(|field| field.field_type.is_primitive());
+        match plain.find(|old| {
+            schema.field_by_id(old.id).is_some_and(|new| new.field_type != old.field_type)
+        }) {
+            Some(field) => bail!(
+                Invalid,
+                "column {}: changing a Delta column's type in place needs the feature typeWidening, which \
+                 tarnfs does not write; `alter retype-column` rewrites the column",
+                field.name
+            ),
+            None => Ok(()),
+        }
+    }
+
     /// The table with other properties, and with `schema` in place of the one that it declares.
     pub(crate) fn redefined(
         &self,

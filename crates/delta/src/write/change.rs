@@ -41,7 +41,11 @@ impl DeltaTable {
             (_, true, false) => "MERGE",
         };
         let mut commit = NewCommit::new(self, operation);
-        commit.note.commit = CommitNote::of(&change, self.note.commit.remembered_deletes.clone());
+        commit.note.commit = CommitNote::of(
+            &change,
+            &self.definition.columns.declared,
+            self.note.commit.remembered_deletes.clone(),
+        );
         commit.is_blind_append = operation == "WRITE" && self.description.key.is_empty();
         let properties = || self.definition.metadata.configuration.clone();
         commit.definition =
@@ -49,6 +53,11 @@ impl DeltaTable {
         let table = commit.definition.as_ref().unwrap_or(&self.definition);
 
         let current = self.current_files()?;
+        if let Some(schema) =
+            change.schema.as_ref().filter(|_| change.removed.len() < current.files.len())
+        {
+            self.check_keeps_types(schema)?;
+        }
         let live = |location| {
             let found = current.files.binary_search_by(|file| file.location.cmp(location));
             found

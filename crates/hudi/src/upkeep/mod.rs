@@ -21,9 +21,9 @@ use iceberg::TableUpdate;
 use tarnfs_base::error::{Result, bail};
 use tarnfs_base::store::Location;
 use tarnfs_table::{
-    Adoption, AdoptionReport, CommitOutcome, Expired, ExpiryBacklog, ORDERING, OwnFiles, Proceed,
-    Redefinition, RetentionOverrides, Snapshot, TableDefinition, Upkeep, WRITE_MODE, WriteBase,
-    WriteMode, retry_lost_races, tags,
+    Adoption, AdoptionReport, ColumnChange, CommitNote, CommitOutcome, Expired, ExpiryBacklog,
+    ORDERING, OwnFiles, Proceed, Redefinition, RetentionOverrides, Snapshot, TableDefinition,
+    Upkeep, WRITE_MODE, WriteBase, WriteMode, retry_lost_races, tags,
 };
 
 pub use self::create::create;
@@ -71,10 +71,15 @@ impl Upkeep for HudiHead {
             let CommitOutcome::Landed(write) = PendingWrite::begin(&mut turn, action, None)? else {
                 return Ok(CommitOutcome::Lost);
             };
+            let column_changes =
+                ColumnChange::between(&turn.base.writer()?.columns.declared, &columns.declared);
             let commit = NewCommit {
                 operation: "ALTER_SCHEMA",
                 schema: Some(columns.text.clone()),
-                note: None,
+                note: Some(CommitNote {
+                    column_changes,
+                    ..CommitNote::keeping(turn.base.remembered_deletes()?)
+                }),
                 replaced: Vec::new(),
             };
             Ok(turn.complete(&write, commit)?.map(drop))

@@ -101,7 +101,7 @@ impl WriteBase for HudiTable {
 
     fn checks(&self, schema: &SchemaRef) -> Result<Vec<RowCheck>> {
         let writer = self.writer()?;
-        let columns = writer.columns.widened(schema)?;
+        let columns = writer.columns.rewritten_as(schema)?;
         let mut checks = narrowing_checks(
             columns
                 .arrow
@@ -139,18 +139,8 @@ impl WriteBase for HudiTable {
             return Ok(Some(commit.snapshot(write, write.file.modified_ms)));
         }
         let since_ms = self.env.clock.ago_ms(self.policy()?.max_age);
-        Ok(archive::find_drop(&self.env, (&self.config, self.root()), drop, since_ms)?.map(
-            |(id, note)| {
-                note.describe(Snapshot {
-                    id,
-                    parent: None,
-                    time_ms: 0,
-                    operation: String::new(),
-                    counts: None,
-                    sources: Vec::new(),
-                })
-            },
-        ))
+        Ok(archive::find_drop(&self.env, (&self.config, self.root()), drop, since_ms)?
+            .map(|(id, note)| note.describe(Snapshot { id, ..Snapshot::default() })))
     }
 
     fn sequence_number(&self) -> i64 {

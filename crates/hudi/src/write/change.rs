@@ -54,11 +54,14 @@ struct GroupChange {
 pub fn commit(turn: &mut Turn, mut change: Change) -> Result<CommitOutcome<String>> {
     let table = turn.base.clone();
     let (live, writer) = (table.live_groups()?, table.writer()?);
-    let columns = change
-        .schema
-        .as_ref()
-        .map_or(Ok(writer.columns.clone()), |schema| writer.columns.widened(schema))?;
-    let note = CommitNote::of(&change, table.remembered_deletes()?);
+    let replaces_all =
+        change.removed.len() == live.groups.iter().map(|it| it.files.len()).sum::<usize>();
+    let columns = match &change.schema {
+        Some(schema) if replaces_all => writer.columns.rewritten_as(schema)?,
+        Some(schema) => writer.columns.widened(schema)?,
+        None => writer.columns.clone(),
+    };
+    let note = CommitNote::of(&change, &writer.columns.declared, table.remembered_deletes()?);
     let replaces = !change.removed.is_empty()
         || change.routed.as_ref().is_some_and(|routed| routed.is_overwrite);
     let (mut groups, mut replaced) = (group_changes(&live, &change)?, Vec::new());

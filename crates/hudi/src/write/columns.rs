@@ -119,17 +119,35 @@ impl StoredColumns {
             }
             None => bail!(
                 Unsupported,
-                "a Hudi table's columns can only be added to, at the end; `tarnfs create --from` makes a copy to change"
+                "a Hudi table's columns can only be added to, at the end, or rewritten by `alter retype-column`; `tarnfs create --from` makes a copy to change"
             ),
         }
     }
 
+    /// As [`StoredColumns::widened`], for a commit that replaces every file and so may change types too.
+    pub fn rewritten_as(self: &Arc<Self>, schema: &Schema) -> Result<Arc<Self>> {
+        let (old, new) = (self.declared.as_struct().fields(), schema.as_struct().fields());
+        let is_retyped = |(old, new): &(&NestedFieldRef, &NestedFieldRef)| {
+            old.name == new.name
+                && old.field_type.is_primitive()
+                && old.field_type != new.field_type
+        };
+        let retyped: Vec<_> = old.iter().zip(new).filter(is_retyped).map(|(_, new)| new).collect();
+        if retyped.is_empty() {
+            return self.widened(schema);
+        }
+        let mut record: Value = serde_json::from_str(&self.text)?;
+        let space = namespace(&record);
+        for stored in fields_of(&mut record)? {
+            if let Some(field) = retyped.iter().find(|field| stored["name"] == *field.name) {
+                *stored = avro_field(field, &space)?;
+            }
+        }
+        Arc::new(Self::new(&record.to_string(), schema)?).widened(schema)
+    }
+
     fn with_fields(mut record: Value, added: &[NestedFieldRef], schema: &Schema) -> Result<Self> {
-        let space = [&record["namespace"], &record["name"]]
-            .iter()
-            .filter_map(|part| part.as_str())
-            .collect::<Vec<_>>()
-            .join(".");
+        let space = namespace(&record);
         let added =
             added.iter().map(|field| avro_field(field, &space)).collect::<Result<Vec<_>>>()?;
         fields_of(&mut record)?.extend(added);
@@ -154,6 +172,12 @@ pub fn without_and_with_meta_fields(avro: &str) -> Result<[String; 2]> {
     );
     fields_of(&mut json)?.splice(..0, meta);
     Ok([without, json.to_string()])
+}
+
+/// The namespace of the types that a record's fields define.
+fn namespace(record: &Value) -> String {
+    let parts = [&record["namespace"], &record["name"]];
+    parts.iter().filter_map(|part| part.as_str()).collect::<Vec<_>>().join(".")
 }
 
 fn fields_of(record: &mut Value) -> Result<&mut Vec<Value>> {

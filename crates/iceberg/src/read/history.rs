@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use iceberg::spec::{SnapshotLog, TableMetadata};
 
-use tarnfs_table::Snapshot;
+use tarnfs_table::{ColumnChange, Snapshot};
 
 use crate::IcebergTable;
 use crate::write::summary;
@@ -41,7 +41,20 @@ impl SnapshotHistory {
                 orphans.insert(id);
                 parent = Some(format!("before {id}"));
             }
+            let schema_of =
+                |snapshot: &iceberg::spec::Snapshot| metadata.schema_by_id(snapshot.schema_id()?);
+            let before = named.and_then(|id| schema_of(metadata.snapshot_by_id(id)?));
+            let schemas =
+                before.zip(schema_of(snapshot)).filter(|(a, b)| a.schema_id() != b.schema_id());
+            let is_rollback = summary::number::<i64>(snapshot, summary::UNDOES).is_some();
             Snapshot {
+                restores: snapshot
+                    .parent_snapshot_id()
+                    .filter(|_| is_rollback)
+                    .map(|id| id.to_string()),
+                column_changes: schemas
+                    .map(|(a, b)| ColumnChange::between(a, b))
+                    .unwrap_or_default(),
                 id: id.to_string(),
                 parent,
                 time_ms,

@@ -105,6 +105,7 @@ fn counts_sources_and_a_new_schema_are_recorded_with_the_snapshot() {
     let table = IcebergFixture::new(FormatVersion::V2);
     let counts = Some(Counts { stale: 3, ..Counts::default() });
     let source = DropSource {
+        tables: Default::default(),
         id: table.env.clock.uuid(),
         name: "a\"b.csv".into(),
         sha256: "00".into(),

@@ -1,11 +1,11 @@
 //! Tags and rollback.
 
 use iceberg::TableUpdate;
-use iceberg::spec::{SnapshotReference, SnapshotRetention};
+use iceberg::spec::{NestedFieldRef, SnapshotReference, SnapshotRetention};
 
 use tarnfs_base::error::{Result, bail, err};
-use tarnfs_table::Snapshot;
 use tarnfs_table::tags::{self, find};
+use tarnfs_table::{Selection, Snapshot, Table, earlier_self};
 
 use crate::TableHead;
 
@@ -39,6 +39,11 @@ pub fn rollback(head: &TableHead, snapshot: &str, dry_run: bool) -> Result<Snaps
         let id = iceberg_id(target)?;
         // Fails if another engine's expiry took a manifest, before that state becomes current.
         table.files(Some(id))?;
+        let (then, now) = (table.contents(&Selection::Snapshot(target.id.clone()))?, table.metadata().current_schema());
+        let was_rewritten = |it: &&NestedFieldRef| earlier_self(it, &then.schema, now).is_some_and(|was| was.id != it.id);
+        if let Some(column) = now.as_struct().fields().iter().find(was_rewritten) {
+            bail!(Unsupported, "column {} has been retyped since, so that snapshot's files lack it; `tarnfs revert` undoes commits one by one", column.name);
+        }
         if dry_run || table.metadata().current_snapshot_id() == Some(id) {
             return Ok((Vec::new(), target.clone()));
         }

@@ -128,6 +128,10 @@ impl WriteBase for IcebergTable {
         }))
     }
 
+    fn has_type_promotion(&self) -> bool {
+        true
+    }
+
     fn sequence_number(&self) -> i64 {
         let current = self.metadata().current_snapshot();
         current.map_or(0, |snapshot| snapshot.sequence_number())

@@ -7,7 +7,7 @@
 mod numbers;
 mod shape;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use chrono_tz::Tz;
@@ -21,10 +21,12 @@ use tarnfs_base::error::{Result, bail, contain_panic};
 use self::shape::{InferredMembers, InferredType};
 use crate::block::{RawBlock, RawValues, shown};
 use crate::names::{self, Names};
-use crate::settings::InputSettings;
+
 use crate::source::ExpectedColumns;
+use crate::source::events::EventOrigin;
+use crate::source_type::{SourceType, holding_both};
 use crate::value::ParsingRules;
-use crate::{Input, TargetTable, guess, limits, refusal};
+use crate::{Input, TargetTable, differences, guess, limits, refusal};
 
 /// The schema of a table that the file, and others like it, can be dropped into. Every column is
 /// optional. Nanosecond types are chosen only if the property `format-version` is 3.
@@ -33,14 +35,8 @@ pub fn infer(
     input: &Input,
     properties: &BTreeMap<String, String>,
 ) -> Result<Schema> {
-    let settings = InputSettings::parse(properties, None)?;
-    let held_bytes = limits::held_bytes(env.memory.limit());
-    let expected = Arc::new(ExpectedColumns {
-        names: Names::default(),
-        key: Vec::new(),
-        settings,
-        held_bytes,
-    });
+    let nothing = TargetTable::new(Arc::new(Schema::builder().build()?), properties.clone());
+    let expected = nothing.expected(env, input)?;
     let has_nanos = properties.get("format-version").is_some_and(|version| version == "3");
     let columns = contain_panic(|| new_columns(env, input, &expected, has_nanos, 0));
     let columns = columns.map_err(|error| refusal(error, &input.name))?;
@@ -91,6 +87,85 @@ fn new_columns(
     has_nanos: bool,
     known: usize,
 ) -> Result<Vec<NewColumn>> {
+    let is_typed = |origin: &Arc<EventOrigin>| {
+        origin.declares_its_columns()
+            && origin
+                .columns
+                .iter()
+                .all(|(name, of)| of.is_some() || !is_new(name, &expected.names))
+    };
+    // Splitting a stream has found all that its events declare.
+    let mut columns = match input.is_routed && input.origins.all().iter().all(is_typed) {
+        true => Vec::new(),
+        false => columns_by_value(env, input, expected, has_nanos, known)?,
+    };
+    let declared = declared_columns(input, &expected.names);
+    let taken: HashSet<_> =
+        declared.iter().filter(|it| it.1.is_some()).map(|it| names::fold(&it.0)).collect();
+    let places: HashMap<_, _> =
+        declared.iter().enumerate().map(|(place, it)| (names::fold(&it.0), place)).collect();
+    columns.retain(|column| !taken.contains(&names::fold(&column.name)));
+    for (name, of) in declared {
+        let Some(SourceType { element, dimensions, .. }) = of else { continue };
+        let element = InferredType::Exactly(differences::portable(&element));
+        let shape = (0..dimensions).fold(element, |inner, _| InferredType::List(Box::new(inner)));
+        columns.push(NewColumn { name, shape, is_declared: true });
+    }
+    columns.sort_by_key(|column| {
+        places.get(&names::fold(&column.name)).copied().unwrap_or(usize::MAX)
+    });
+    limits::check_columns(known + columns.len())?;
+    columns.into_iter().map(NewColumn::within_limits).collect()
+}
+
+/// The new columns that a file's events declare, each with a type that holds all that it has had.
+fn declared_columns(input: &Input, table: &Names) -> Vec<(String, Option<SourceType>)> {
+    let (mut columns, mut places) = (Vec::<(String, Option<SourceType>)>::new(), HashMap::new());
+    for origin in input.origins.all() {
+        for (name, later) in origin.columns.iter().filter(|(name, _)| is_new(name, table)) {
+            let place = *places.entry(names::fold(name)).or_insert(columns.len());
+            match (columns.get_mut(place), later) {
+                (None, _) => columns.push((name.clone(), later.clone())),
+                (Some((_, Some(known))), Some(later)) => {
+                    known.element = holding_both(&known.element, &later.element)
+                        .unwrap_or(PrimitiveType::String);
+                }
+                (Some((_, known)), _) => *known = None,
+            }
+        }
+    }
+    columns
+}
+
+impl NewColumn {
+    fn within_limits(self) -> Result<Self> {
+        let Self { name, shape, .. } = &self;
+        if shape.depth() > limits::TYPE_NESTING {
+            bail!(
+                Limit,
+                "column {name}: its type would be nested deeper than the limit of {}; add it as a \
+                 string column, which keeps JSON as text",
+                limits::TYPE_NESTING
+            );
+        }
+        if name.len() + shape.longest_path() > limits::NAME_BYTES {
+            let (name, limit) = (shown(name), limits::NAME_BYTES);
+            bail!(Limit, "column {name}: a name is longer than the limit of {limit} bytes");
+        }
+        Ok(self)
+    }
+}
+
+/// The new columns, with the types that their values show or that Parquet declares.
+fn columns_by_value(
+    env: &Env,
+    input: &Input,
+    expected: &Arc<ExpectedColumns>,
+    has_nanos: bool,
+    known: usize,
+) -> Result<Vec<NewColumn>> {
+    let expected =
+        &Arc::new(ExpectedColumns { is_surveyed: true, ..ExpectedColumns::clone(expected) });
     let (source, rules) = super::open(input, expected, Tz::UTC)?;
     let (ragged, rules) = (source.ragged, Arc::new(rules));
     let (shared_rules, shared) = (rules.clone(), expected.clone());
@@ -116,22 +191,12 @@ fn new_columns(
             InferredType::of_column(&RawValues::of_level(text.as_deref()), &rules, has_nanos);
         columns.add(name, shape.map_err(|refusal| refusal.at("the path", name))?);
     }
-    let columns = columns.shapes.into_iter().enumerate().map(|(position, (name, shape))| {
-        if shape.depth() > limits::TYPE_NESTING {
-            bail!(
-                Limit,
-                "column {name}: its type would be nested deeper than the limit of {}; add it as a \
-                 string column, which keeps JSON as text",
-                limits::TYPE_NESTING
-            );
-        }
-        if name.len() + shape.longest_path() > limits::NAME_BYTES {
-            let (name, limit) = (shown(&name), limits::NAME_BYTES);
-            bail!(Limit, "column {name}: a name is longer than the limit of {limit} bytes");
-        }
-        Ok(NewColumn { name, shape, is_declared: position < declared_count })
-    });
-    columns.collect()
+    let column = |(position, (name, shape))| NewColumn {
+        name,
+        shape,
+        is_declared: position < declared_count,
+    };
+    Ok(columns.shapes.into_iter().enumerate().map(column).collect())
 }
 
 fn is_new(name: &str, table: &Names) -> bool {

@@ -4,11 +4,12 @@
 //! into blocks of named columns.
 
 mod csv;
-mod debezium;
 mod declared;
+pub mod events;
 mod header;
 mod json;
 mod parquet;
+mod raw_bytes;
 mod text;
 mod totals;
 mod xlsx;
@@ -25,6 +26,8 @@ use tarnfs_base::error::{Result, bail};
 use tarnfs_base::pipeline::ResultStream;
 use tarnfs_table::FileFormat;
 
+use self::events::{Origins, SourceTableGuard};
+use self::raw_bytes::HexadecimalBytes;
 use self::text::{Compression, TextReader};
 use crate::block::RawBlock;
 use crate::names::Names;
@@ -33,6 +36,7 @@ use crate::value::MarkHint;
 use crate::{BAD_ROWS_SUFFIX, Input, limits};
 
 /// What a format needs to know of the table. With no table, `names` is empty.
+#[derive(Clone)]
 pub struct ExpectedColumns {
     pub names: Names,
     /// The indexes of the key's columns.
@@ -40,6 +44,14 @@ pub struct ExpectedColumns {
     pub settings: InputSettings,
     /// The most of a file that its reader may hold in memory at once.
     pub held_bytes: u64,
+    /// Whether the table is ordered by its rows' places in their source's log.
+    pub has_positions: bool,
+    pub origins: Origins,
+    pub guard: Option<SourceTableGuard>,
+    /// See [`Input::is_routed`].
+    pub is_routed: bool,
+    /// Whether the file is read only to learn its columns, so that a type which differs is no fault.
+    pub is_surveyed: bool,
 }
 
 pub struct InputSource {
@@ -99,9 +111,10 @@ pub fn open(input: &Input, expected: &Arc<ExpectedColumns>) -> Result<InputSourc
         })
     };
     let names = Names::new(&expected.names.fields.iter().map(in_file).collect::<Vec<_>>());
-    let (key, settings) = (expected.key.clone(), expected.settings.clone());
-    let source =
-        open_as_named(input, &Arc::new(ExpectedColumns { names, key, settings, ..**expected }))?;
+    let source = open_as_named(
+        input,
+        &Arc::new(ExpectedColumns { names, ..ExpectedColumns::clone(expected) }),
+    )?;
     let renamed = move |block: Result<RawBlock>| {
         let mut block = block?;
         block.columns.iter_mut().for_each(|it| it.name = dialect.table_name(&it.name).to_owned());
@@ -112,11 +125,30 @@ pub fn open(input: &Input, expected: &Arc<ExpectedColumns>) -> Result<InputSourc
     Ok(InputSource { parts: Box::new(parts), ..source })
 }
 
-fn open_as_named(input: &Input, expected: &Arc<ExpectedColumns>) -> Result<InputSource> {
+/// A file's size, and the bytes that may tell its format.
+fn size_and_head(input: &Input) -> Result<(u64, Vec<u8>)> {
     let stored_bytes = std::fs::metadata(&input.path)?.len();
     limits::check_expansion(stored_bytes, stored_bytes)?;
     let mut head = Vec::new();
     File::open(&input.path)?.take(8).read_to_end(&mut head)?;
+    Ok((stored_bytes, head))
+}
+
+/// Opens a file that can only be JSON, whatever its name.
+fn open_json(input: &Input) -> Result<TextReader> {
+    let (stored_bytes, head) = size_and_head(input)?;
+    TextReader::open(
+        text::decompressed(&input.path, Compression::by_magic(&head))?,
+        stored_bytes,
+        None,
+    )
+}
+
+fn open_as_named(input: &Input, expected: &Arc<ExpectedColumns>) -> Result<InputSource> {
+    let (stored_bytes, head) = size_and_head(input)?;
+    if input.is_routed {
+        return Ok(InputSource { stored_bytes, ..json::open(open_json(input)?, expected) });
+    }
     let dialect = &expected.settings.dialect;
     let (named, compression) = match dialect.format {
         None => by_name(&input.name)?,
@@ -145,8 +177,18 @@ fn open_as_named(input: &Input, expected: &Arc<ExpectedColumns>) -> Result<Input
                 bail!(Invalid, "it is Parquet or xlsx, but {says}");
             }
             let compression = compression.or_else(|| Compression::by_magic(&head));
-            let open =
-                |encoding| TextReader::open(&input.path, stored_bytes, compression, encoding);
+            let may_be_raw = format != Some(InputFormat::Json)
+                && !input.name.ends_with(BAD_ROWS_SUFFIX)
+                && HexadecimalBytes::is_needed(expected);
+            let open = |encoding| {
+                let bytes = text::decompressed(&input.path, compression)?;
+                let bytes = if may_be_raw {
+                    Box::new(HexadecimalBytes::new(bytes, expected))
+                } else {
+                    bytes
+                };
+                TextReader::open(bytes, stored_bytes, encoding)
+            };
             open_text(open, format, input.name.ends_with(BAD_ROWS_SUFFIX), expected)?
         }
     };

@@ -28,6 +28,15 @@ impl Compression {
     }
 }
 
+pub fn decompressed(path: &Path, compression: Option<Compression>) -> Result<Box<dyn Read + Send>> {
+    let file = File::open(path)?;
+    Ok(match compression {
+        None => Box::new(file),
+        Some(Compression::Gzip) => Box::new(flate2::read::MultiGzDecoder::new(file)),
+        Some(Compression::Zstd) => Box::new(zstd::Decoder::new(file)?),
+    })
+}
+
 pub struct TextReader {
     reader: Box<dyn Read + Send>,
     /// Read, and not yet taken. It starts at a record's start.
@@ -44,17 +53,10 @@ pub struct TextReader {
 
 impl TextReader {
     pub fn open(
-        path: &Path,
+        mut bytes: Box<dyn Read + Send>,
         stored_bytes: u64,
-        compression: Option<Compression>,
         encoding: Option<&'static Encoding>,
     ) -> Result<Self> {
-        let file = File::open(path)?;
-        let mut bytes: Box<dyn Read + Send> = match compression {
-            None => Box::new(file),
-            Some(Compression::Gzip) => Box::new(flate2::read::MultiGzDecoder::new(file)),
-            Some(Compression::Zstd) => Box::new(zstd::Decoder::new(file)?),
-        };
         let mut mark = Vec::new();
         bytes.by_ref().take(3).read_to_end(&mut mark).map_err(unreadable)?;
         let marked = Encoding::for_bom(&mark).map(|(marked, _)| marked);
@@ -196,6 +198,7 @@ pub fn line_ends(bytes: &[u8]) -> u64 {
 fn unreadable(error: io::Error) -> Error {
     match error.raw_os_error() {
         Some(_) => error.into(),
+        None if error.get_ref().is_some_and(|cause| cause.is::<Error>()) => error.into(),
         None => {
             err!(Invalid, "the compressed file is cut short or damaged ({error}); copy it again")
         }

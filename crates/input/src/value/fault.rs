@@ -157,6 +157,11 @@ impl Refusal {
         Self { row: after.saturating_sub(1), ..self }
     }
 
+    /// For a value that is in no file.
+    pub fn into_error(self) -> Error {
+        Error::new(self.kind, self.why)
+    }
+
     pub fn in_file(self, lines: &Lines, column: &str) -> Error {
         let line = lines.name(self.row);
         self.at(line, column)

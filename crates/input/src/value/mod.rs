@@ -8,6 +8,7 @@ pub mod calendar;
 mod fault;
 pub mod nested;
 pub mod number;
+pub mod retype;
 mod rules;
 pub mod text;
 mod time;

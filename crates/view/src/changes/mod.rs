@@ -22,7 +22,8 @@ use tarnfs_base::memory::Purpose;
 use tarnfs_table::parquet_file::{self, Batches, Mapping, RowFilter};
 use tarnfs_table::scan::{all_rows, live_rows};
 use tarnfs_table::{
-    Condition, Contents, DerivedFile, Selection, Slice, SliceFile, Snapshot, Table,
+    Condition, Contents, DerivedFile, Selection, Slice, SliceFile, Snapshot, Table, earlier_self,
+    snapshot_at,
 };
 
 use self::net::{ChangeNetter, HELD_BYTES, INSERT};
@@ -38,6 +39,7 @@ pub struct Changes {
     table: Arc<dyn Table>,
     from: Option<Snapshot>,
     to: Snapshot,
+    is_diff: bool,
 }
 
 /// A part of a table, whose changes are those of a table of its own. A row that leaves it is deleted.
@@ -84,12 +86,16 @@ pub fn with_operation(rows: &Schema) -> Result<SchemaRef> {
 }
 
 impl Changes {
-    /// Reads `S`, `A..B` or `..B`. An end that is unknown or has expired is `NotFound`.
+    /// Reads `S`, `A..B` or `..B`, where `A` and `B` may be times too. An end that is unknown or has expired is `NotFound`.
     pub fn parse(env: &Arc<Env>, table: &Arc<dyn Table>, range: &str) -> Result<Self> {
         let find = |name: &str| table.require(name).cloned();
+        let end = |name: &str| match table.find(name) {
+            None if is_time(name) => snapshot_at(&**table, name, env.clock.now_ms()).cloned(),
+            _ => find(name),
+        };
         let (from, to) = match range.split_once("..") {
-            Some(("", to)) => (None, find(to)?),
-            Some((from, to)) => (Some(find(from)?), find(to)?),
+            Some(("", to)) => (None, end(to)?),
+            Some((from, to)) => (Some(end(from)?), end(to)?),
             None => {
                 let commit = find(range)?;
                 (commit.parent.as_deref().map(find).transpose()?, commit)
@@ -101,7 +107,12 @@ impl Changes {
                 "the write {write} began earlier and is unfinished; try again once it completes or is rolled back"
             );
         }
-        Ok(Self { env: env.clone(), table: table.clone(), from, to })
+        Ok(Self { env: env.clone(), table: table.clone(), from, to, is_diff: false })
+    }
+
+    /// In a diff an update is two rows: `-U` with the old values, and `+U` with the new.
+    pub fn as_diff(self, is_diff: bool) -> Self {
+        Self { is_diff, ..self }
     }
 
     /// The two ends by id, as [`Changes::parse`] reads them.
@@ -156,7 +167,8 @@ impl Changes {
                 Ok(RecordBatch::try_new(schema.clone(), [&[op], rows.columns()].concat())?)
             })));
         };
-        let mut net = ChangeNetter::new(&self.env, schema, self.key_columns(&columns))?;
+        let mut net =
+            ChangeNetter::new(&self.env, schema, self.key_columns(&columns), self.is_diff)?;
         for (before, after) in self.steps(from) {
             let (before, after) = (self.of(before)?, self.of(after)?);
             self.subtract(&before, &after, &part.read, &mut |rows| net.add(&part.cut(rows)?, -1))?;
@@ -226,7 +238,7 @@ impl Changes {
         schema: &SchemaRef,
         emit: &mut dyn FnMut(RecordBatch) -> Result<()>,
     ) -> Result<()> {
-        let own = &with_own_levels(schema, these)?;
+        let own = &with_own_types(schema, these)?;
         let is_retyped = own.as_struct() != schema.as_struct();
         let others: HashMap<_, _> =
             those.slices.iter().map(|slice| (slice.base.id(), slice)).collect();
@@ -253,20 +265,36 @@ impl Changes {
             };
             rows.try_for_each(|batch| match is_retyped {
                 false => emit(batch?),
-                true => emit(parquet_file::conform(&batch?, schema, &Mapping::FieldId(None), &[])?),
+                true => emit(parquet_file::conform(&batch?, schema, &Mapping::Name(None), &[])?),
             })?;
         }
         Ok(())
     }
 }
 
-/// `schema` with partition columns in the types that `contents` has them in. A decimal constant
-/// holds only digits, so under a widened scale it would be another number.
-fn with_own_levels(schema: &Schema, contents: &Contents) -> Result<SchemaRef> {
+/// Whether an end is read as a time where no snapshot has that name. Digits alone are an id, which
+/// may be that of a snapshot which has expired, and must not then stand for an earlier one.
+fn is_time(name: &str) -> bool {
+    let is_digits = name.bytes().all(|it| it.is_ascii_digit());
+    name.starts_with(|it: char| it.is_ascii_digit())
+        && !name.contains("Z-")
+        && (!is_digits || [8, 14].contains(&name.len()))
+}
+
+/// `schema` with some columns as `contents` has them: those that have been rewritten under a new id,
+/// and partition columns. A decimal constant holds only digits, so under a widened scale it would be
+/// another number.
+fn with_own_types(schema: &Schema, contents: &Contents) -> Result<SchemaRef> {
     let fields = schema.as_struct().fields().iter().map(|field| {
         let is_level = contents.levels.iter().any(|level| level.column == Some(field.id));
-        let own = contents.schema.field_by_id(field.id).filter(|_| is_level).unwrap_or(field);
-        Arc::new(NestedField { field_type: own.field_type.clone(), ..(**field).clone() })
+        let own = earlier_self(field, &contents.schema, schema)
+            .filter(|own| is_level || own.id != field.id)
+            .unwrap_or(field);
+        Arc::new(NestedField {
+            id: own.id,
+            field_type: own.field_type.clone(),
+            ..(**field).clone()
+        })
     });
     Ok(Arc::new(Schema::builder().with_schema_id(schema.schema_id()).with_fields(fields).build()?))
 }
@@ -288,8 +316,9 @@ impl DerivedFile for Changes {
             (&before.id, &after.id).hash(&mut steps);
         }
         format!(
-            "{} changes {from}..{} by {:?} in {:x}",
+            "{} {} {from}..{} by {:?} in {:x}",
             description.location,
+            if self.is_diff { "diff" } else { "changes" },
             self.to.name(),
             self.table.row_identity(),
             steps.digest()

@@ -36,6 +36,8 @@ pub struct ChangeNetter {
     keys: RowConverter,
     rows: RowConverter,
     pile: SpillableRecords,
+    /// Whether an update is two rows, with the old values and then the new.
+    is_diff: bool,
 }
 
 struct SignedRow {
@@ -55,7 +57,7 @@ struct SpillableRecords {
 }
 
 impl ChangeNetter {
-    pub fn new(env: &Arc<Env>, schema: SchemaRef, key: Vec<usize>) -> Result<Self> {
+    pub fn new(env: &Arc<Env>, schema: SchemaRef, key: Vec<usize>, is_diff: bool) -> Result<Self> {
         let fields: Vec<_> = schema
             .fields()
             .iter()
@@ -70,6 +72,7 @@ impl ChangeNetter {
             keys,
             rows: RowConverter::new(fields)?,
             pile: SpillableRecords::new(0, HELD_BYTES),
+            is_diff,
         })
     }
 
@@ -104,7 +107,7 @@ impl ChangeNetter {
                 for file in pile.files {
                     files.push((SpillableRecords::new(pile.depth + 1, pile.limit), file));
                 }
-                let mut changes = settle(&pile.held);
+                let mut changes = settle(&pile.held, self.is_diff);
                 if let Some(inserts) = &mut inserts {
                     for (_, row) in changes.extract_if(.., |(op, _)| *op == INSERT) {
                         let row = Bytes::copy_from_slice(row);
@@ -131,7 +134,7 @@ impl ChangeNetter {
 }
 
 /// The changes that records amount to, in the order in which their rows first appear.
-fn settle(records: &[SignedRow]) -> Vec<(&'static str, &[u8])> {
+fn settle(records: &[SignedRow], is_diff: bool) -> Vec<(&'static str, &[u8])> {
     let mut balance = HashMap::<&[u8], i64>::new();
     for record in records {
         *balance.entry(&record.row).or_default() += i64::from(record.sign);
@@ -147,8 +150,18 @@ fn settle(records: &[SignedRow]) -> Vec<(&'static str, &[u8])> {
         *(if count < 0 { left } else { came }) = true;
         rest.push((record, count));
     }
+    if is_diff {
+        // A key's old values come just before its new ones.
+        let mut places = HashMap::new();
+        rest.iter()
+            .enumerate()
+            .for_each(|(place, (record, _))| _ = places.entry(&*record.key).or_insert(place));
+        rest.sort_by_key(|(record, count)| (places.get(&*record.key).copied(), *count > 0));
+    }
     let changes = rest.into_iter().flat_map(|(record, count)| {
         let (op, times) = match (sides.get(&*record.key), count > 0) {
+            (Some((true, true)), true) if is_diff => ("+U", count),
+            (Some((true, true)), false) if is_diff => ("-U", -count),
             (Some((true, true)), true) => ("update", count),
             (Some((true, true)), false) => ("update", 0),
             (_, true) => (INSERT, count),
@@ -253,7 +266,8 @@ mod tests {
         let schema = Schema::new(fields.map(|(name, of)| Field::new(name, of, true)).to_vec());
         let is_keyed = !key.is_empty();
         let mut net =
-            ChangeNetter::new(&Env::for_test(directory.path()), Arc::new(schema), key).unwrap();
+            ChangeNetter::new(&Env::for_test(directory.path()), Arc::new(schema), key, false)
+                .unwrap();
         net.pile.limit = limit;
         for (rows, sign) in [(left, -1), (came, 1)] {
             let (keys, values): (Vec<_>, Vec<_>) = rows.iter().copied().unzip();

@@ -22,7 +22,7 @@ use self::value_sources::{OutputColumns, StartingRow, ValueSources};
 use crate::drops::{DropReader, RowId, RowMarks};
 use crate::index::{Index, Indexed, IndexedFile, Match};
 use crate::keys::{self, Keys};
-use crate::remembered::DeleteMemory;
+use crate::remembered::{DeleteMark, DeleteMemory};
 use crate::window::Window;
 
 pub struct Fold<'a> {
@@ -69,8 +69,8 @@ struct KeyState<'a> {
     live: Option<&'a [u8]>,
     /// Whether the stored rows have been replaced or deleted.
     changed: bool,
-    /// The largest ordering value of a delete, whether from this commit or an earlier one.
-    deleted_at: &'a [u8],
+    /// The strongest delete, whether from this commit or an earlier one.
+    deleted_at: DeleteMark<'a>,
     /// The delete of this commit that is to be remembered.
     to_remember: Option<usize>,
     /// The partial row that the key's row began as, while its missing values are still unknown.
@@ -81,7 +81,7 @@ struct KeyState<'a> {
 struct CarriedKey {
     live: Option<Vec<u8>>,
     changed: bool,
-    deleted_at: Vec<u8>,
+    deleted_at: (Vec<u8>, bool),
     partial: Option<RowId>,
     row: Option<RecordBatch>,
 }
@@ -204,15 +204,20 @@ impl<'a> Fold<'a> {
         let afresh = mode.removes_others() && !key.changed;
         // An empty slice points nowhere, which makes a vectorised memcmp a hundred times slower.
         let is_stale = |than: &[u8]| !afresh && !than.is_empty() && ordering < than;
+        let mark_of = |row| DeleteMark {
+            ordering: rows.orderings.value(row),
+            wins_ties: rows.marks.wins_ties.value(row),
+        };
+        let was_deleted =
+            || !afresh && !key.deleted_at.ordering.is_empty() && mark_of(row) < key.deleted_at;
         match (rows.marks.deletes.value(row), key.live) {
             (true, Some(live)) if has_ordering() && is_stale(live) => counts.stale += 1,
             (true, live) => {
                 *(if live.is_some() { &mut counts.deleted } else { &mut counts.unmatched }) += 1;
                 (key.live, key.changed, key.partial) = (None, true, None);
                 if has_ordering() {
-                    key.deleted_at = key.deleted_at.max(ordering);
-                    let later =
-                        key.to_remember.filter(|other| rows.orderings.value(*other) > ordering);
+                    key.deleted_at = key.deleted_at.max(mark_of(row));
+                    let later = key.to_remember.filter(|other| mark_of(*other) > mark_of(row));
                     key.to_remember = later.or(Some(row));
                 }
             }
@@ -223,7 +228,7 @@ impl<'a> Fold<'a> {
                 (key.live, key.changed) = (Some(if keeps { live } else { ordering }), true);
                 sources.set(&rows.marks, row);
             }
-            (false, live) if is_stale(live.unwrap_or(key.deleted_at)) => counts.stale += 1,
+            (false, live) if live.map_or_else(was_deleted, is_stale) => counts.stale += 1,
             (false, live) => {
                 *(if live.is_some() { &mut counts.updated } else { &mut counts.inserted }) += 1;
                 (key.live, key.changed) = (Some(ordering), true);
@@ -259,7 +264,7 @@ impl<'a> Fold<'a> {
         };
         bail!(
             Invalid,
-            "{}: the event has Debezium's placeholder for an unchanged value, and the table has no \
+            "{}: the event leaves out an unchanged value, or has Debezium's placeholder for it, and the table has no \
              row to take it from. If the key changed, its delete must be in the same file, and \
              only an ordering column tells rows apart that exchange keys. Put the whole row first; \
              REPLICA IDENTITY FULL on the source table prevents this",
@@ -282,9 +287,11 @@ impl<'a> KeyState<'a> {
         carried: Option<&'a CarriedKey>,
         sources: &mut ValueSources,
     ) -> Self {
-        let deletes = deleted.iter().map(|found| &*found.value);
+        let earlier = carried.map(|CarriedKey { deleted_at: (ordering, wins_ties), .. }| {
+            DeleteMark { ordering, wins_ties: *wins_ties }
+        });
         let deleted_at =
-            deletes.chain(carried.map(|key| &*key.deleted_at)).max().unwrap_or_default();
+            deleted.iter().map(DeleteMark::of).chain(earlier).max().unwrap_or_default();
         if let Some(carried) = carried.filter(|carried| carried.changed) {
             sources.start(StartingRow::Carried);
             return Self {
@@ -302,7 +309,10 @@ impl<'a> KeyState<'a> {
     }
 
     fn carried(&self) -> CarriedKey {
-        let (live, deleted_at) = (self.live.map(<[u8]>::to_vec), self.deleted_at.to_vec());
+        let (live, deleted_at) = (
+            self.live.map(<[u8]>::to_vec),
+            (self.deleted_at.ordering.to_vec(), self.deleted_at.wins_ties),
+        );
         CarriedKey { live, changed: self.changed, deleted_at, partial: self.partial, row: None }
     }
 }

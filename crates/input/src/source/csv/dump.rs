@@ -55,8 +55,13 @@ pub fn unescape(field: &str, dialect: TextDialect) -> Option<Cow<'_, str>> {
     if !field.contains('\\') {
         return Some(field.into());
     }
+    String::from_utf8(unescape_bytes(field.as_bytes(), dialect)?).ok().map(Cow::Owned)
+}
+
+/// A field's bytes, unless its escapes are cut short.
+pub fn unescape_bytes(field: &[u8], dialect: TextDialect) -> Option<Vec<u8>> {
     let is_postgres = dialect == TextDialect::PgText;
-    let (mut value, mut rest) = (Vec::with_capacity(field.len()), field.as_bytes());
+    let (mut value, mut rest) = (Vec::with_capacity(field.len()), field);
     while let Some(at) = memchr::memchr(b'\\', rest) {
         value.extend_from_slice(&rest[..at]);
         let (byte, length) = match rest[at + 1..] {
@@ -80,7 +85,7 @@ pub fn unescape(field: &str, dialect: TextDialect) -> Option<Cow<'_, str>> {
         rest = &rest[at + 1 + length..];
     }
     value.extend_from_slice(rest);
-    String::from_utf8(value).ok().map(Cow::Owned)
+    Some(value)
 }
 
 /// The byte that up to `most` leading digits stand for, and how many digits there were.

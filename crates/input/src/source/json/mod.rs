@@ -11,15 +11,16 @@ use serde_json::value::RawValue;
 use tarnfs_base::error::{Context, Error, Result, bail, err};
 use tarnfs_base::pipeline::{ResultStream, stream};
 
-use self::records::{JsonRecord, Scanner};
-use super::debezium::Envelopes;
+pub use self::records::JsonRecord;
+
+use self::records::Scanner;
+use super::events::EventRows;
 use super::text::{TextChunk, TextReader};
 use super::{ExpectedColumns, InputSource};
 use crate::bad_rows::BadRow;
 use crate::block::{CellKind, CellsBuilder, Lines, RawBlock, RawColumn, RawValues, shown};
 use crate::limits;
 use crate::names::Names;
-use crate::object::JsonObject;
 
 /// Whether text with no telling name is JSON. A CSV header may begin `[id]`, but never `[{`.
 pub fn begins(text: &[u8]) -> bool {
@@ -28,9 +29,17 @@ pub fn begins(text: &[u8]) -> bool {
         || text.starts_with(b"null\n")
 }
 
-pub fn open(mut text: TextReader, expected: &Arc<ExpectedColumns>) -> InputSource {
-    let (expected, mut scanner) = (expected.clone(), Scanner::default());
-    let parts = stream(move || {
+pub fn open(text: TextReader, expected: &Arc<ExpectedColumns>) -> InputSource {
+    let expected = expected.clone();
+    let parts = stretches(text)
+        .map(move |it| it.map(|(text, records)| blocks(text, records, expected.clone())));
+    InputSource { ragged: true, ..InputSource::of(Box::new(parts)) }
+}
+
+/// A file in stretches of whole records, each with where those are.
+pub fn stretches(mut text: TextReader) -> ResultStream<(TextChunk, Vec<JsonRecord>)> {
+    let mut scanner = Scanner::default();
+    stream(move || {
         let mut records = Vec::new();
         let stretch = text.next(|text, line, ended| {
             let end;
@@ -38,11 +47,10 @@ pub fn open(mut text: TextReader, expected: &Arc<ExpectedColumns>) -> InputSourc
             Ok(end)
         })?;
         match stretch {
-            Some(stretch) => Ok(Some(blocks(stretch, records, expected.clone()))),
+            Some(stretch) => Ok(Some((stretch, records))),
             None => scanner.finish(text.line).map(|()| None),
         }
-    });
-    InputSource { ragged: true, ..InputSource::of(parts) }
+    })
 }
 
 fn blocks(
@@ -52,26 +60,29 @@ fn blocks(
 ) -> ResultStream<RawBlock> {
     let is_alone = records.len() == 1 && stretch.is_first && stretch.is_last;
     let (mut stretch, mut text) = (Some(stretch), Arc::default());
-    let (mut records, mut envelopes) = (records.into_iter(), Envelopes::new(expected.clone()));
+    let (mut records, mut events) = (records.into_iter(), EventRows::new(expected.clone()));
     stream(move || {
         if let Some(stretch) = stretch.take() {
             text = stretch.into_text()?;
         }
         let mut rows = RowsBuilder::new(&expected.names);
         while records.as_slice().first().is_some_and(|next| rows.has_room_for(next))
-            && let Some(JsonRecord { bytes, line, in_array }) = records.next()
+            && let Some(record) = records.next()
         {
-            let json = text.get(bytes).unwrap_or_default();
-            limits::check_values(json).context(format_args!("line {line}"))?;
-            let object: JsonObject = match serde_json::from_str(json) {
+            let (json, JsonRecord { line, in_array, .. }) = (record.within(&text)?, &record);
+            let line = *line;
+            if expected.is_routed {
+                events.add_routed(json, &mut rows)?;
+                continue;
+            }
+            let object = match record.parse(&text) {
                 Ok(object) => object,
                 Err(error) => {
-                    let error = malformed(&error, json, line);
                     rows.malformed.push(BadRow { line, error, text: json.to_owned() });
                     continue;
                 }
             };
-            let added = match envelopes.unwrap(&object, line, &mut rows) {
+            let added = match events.add(&object, line, &mut rows) {
                 Ok(false)
                     if !in_array && whole_table::is_one(&object, is_alone, &expected.names) =>
                 {

@@ -6,15 +6,29 @@
 
 use std::ops::Range;
 
-use tarnfs_base::error::{Result, bail};
+use tarnfs_base::error::{Context, Result, bail};
 
 use crate::block::shown;
 use crate::limits;
+use crate::object::JsonObject;
 
 pub struct JsonRecord {
     pub bytes: Range<usize>,
     pub line: u64,
     pub in_array: bool,
+}
+
+impl JsonRecord {
+    /// Its text, from that of its stretch.
+    pub fn within<'a>(&self, text: &'a str) -> Result<&'a str> {
+        let json = text.get(self.bytes.clone()).unwrap_or_default();
+        limits::check_values(json).context(format_args!("line {}", self.line)).map(|()| json)
+    }
+
+    pub fn parse<'a>(&self, text: &'a str) -> Result<JsonObject<'a>> {
+        let json = self.within(text)?;
+        serde_json::from_str(json).map_err(|error| super::malformed(&error, json, self.line))
+    }
 }
 
 /// What carries over from one stretch of a file to the next.

@@ -9,6 +9,8 @@ use serde_json::value::{RawValue, to_raw_value};
 
 use tarnfs_base::error::{Result, bail};
 
+use crate::database_text;
+
 const SECOND: i128 = 1_000_000_000;
 const DAY: i128 = 86_400 * SECOND;
 /// The counts that PostgreSQL's driver gives `infinity` and `-infinity`.
@@ -120,17 +122,18 @@ impl Temporal {
 
     /// What a column holds for `infinity` or `-infinity`.
     fn bound(self, is_positive: bool, wanted: Option<&P>) -> &'static str {
-        let [first, last] = match (wanted, self) {
-            (Some(P::String), _) => ["-infinity", "infinity"],
-            (Some(P::Date), _) | (None, Self::Date) => ["0001-01-01", "9999-12-31"],
-            (Some(P::TimestampNs), _) => ["1677-09-22 00:00:00", "2262-04-11 00:00:00"],
-            (Some(P::TimestamptzNs), _) => ["1677-09-22 00:00:00Z", "2262-04-11 00:00:00Z"],
-            (Some(P::Timestamptz), _) | (None, Self::ZonedTimestamp) => {
-                ["0001-01-01 00:00:00Z", "9999-12-31 23:59:59.999999Z"]
-            }
-            _ => ["0001-01-01 00:00:00", "9999-12-31 23:59:59.999999"],
-        };
-        if is_positive { last } else { first }
+        database_text::infinity(is_positive, wanted.unwrap_or(&self.home()))
+    }
+
+    /// The type of a new column of these.
+    pub fn home(self) -> P {
+        match self {
+            Self::Date => P::Date,
+            Self::Time => P::Time,
+            Self::Timestamp => P::Timestamp,
+            Self::ZonedTimestamp => P::Timestamptz,
+            Self::Duration => P::Long,
+        }
     }
 }
 
@@ -163,7 +166,7 @@ fn time(nanos: i128, wanted: Option<&P>) -> Result<Option<Box<RawValue>>> {
     let text = format!("{sign}{hour:02}:{minute:02}:{second:02}{}", fraction.trim_end_matches('.'));
     let text = match wanted {
         Some(P::Long | P::Decimal { .. } | P::Double) => return microseconds(nanos),
-        Some(P::Time) if nanos == DAY => "23:59:59.999999",
+        Some(P::Time) if nanos == DAY => database_text::END_OF_DAY,
         Some(P::Time) if !(0..DAY).contains(&nanos) => bail!(
             Invalid,
             "{text} is outside a day, so a time column cannot hold it; use a string column, or a \

@@ -16,10 +16,11 @@ use serde_json::value::{RawValue, to_raw_value};
 
 use tarnfs_base::error::{Error, Result, bail, err};
 
-use super::parse;
 use super::temporal::Temporal;
 use crate::block::shown;
 use crate::object::JsonObject;
+use crate::source::events::parse;
+use crate::source_type::{self, SourceType};
 
 /// Logical types whose JSON is already the value: text, a number, or an array or struct of those.
 #[rustfmt::skip]
@@ -57,6 +58,40 @@ impl ConnectSchema {
     pub fn field(&self, name: &str, position: usize) -> Option<&Self> {
         let is_it = |field: &&Self| field.field.as_deref() == Some(name);
         self.fields.get(position).filter(is_it).or_else(|| self.fields.iter().find(is_it))
+    }
+
+    /// A row's columns, each with the type that holds its decoded values, if one does.
+    pub fn columns(&self) -> Vec<(String, Option<SourceType>)> {
+        self.fields
+            .iter()
+            .filter_map(|column| Some((column.field.clone()?, column.home())))
+            .collect()
+    }
+
+    fn home(&self) -> Option<SourceType> {
+        if let Some(element) = self.items.as_ref() {
+            return element.home().map(|it| SourceType { dimensions: it.dimensions + 1, ..it });
+        }
+        let number = |key| self.parameters.get(key).and_then(|text| text.parse().ok());
+        let element = match (self.logical_type(), &*self.kind) {
+            (name, _) if let Some((temporal, _)) = Temporal::named(name) => temporal.home(),
+            // Only MySQL's BIGINT UNSIGNED comes with no precision.
+            ("Decimal", _) => source_type::decimal(
+                number("connect.decimal.precision").unwrap_or(20),
+                number("scale")?,
+            )?,
+            ("Uuid", _) => P::Uuid,
+            ("Bits", _) => return None,
+            (_, "boolean") => P::Boolean,
+            (_, "int8" | "int16" | "int32") => P::Int,
+            (_, "int64") => P::Long,
+            (_, "float" | "float32") => P::Float,
+            (_, "double" | "float64") => P::Double,
+            (_, "string") => P::String,
+            (_, "bytes") => P::Binary,
+            _ => return None,
+        };
+        Some(element.into())
     }
 
     /// The logical type's name, less the package if that is one of Debezium's or Kafka's.

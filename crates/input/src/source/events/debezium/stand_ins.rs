@@ -2,6 +2,9 @@
 
 use serde_json::value::RawValue;
 
+use super::ConnectSchema;
+use crate::source::events::origin::Connector;
+
 /// Whether this is the placeholder for a large value that an update left alone. It is one word,
 /// made to fit the column's type: text, bytes, an array or a map.
 pub fn is_unavailable(value: &RawValue) -> bool {
@@ -27,4 +30,22 @@ pub fn is_zero(value: &RawValue) -> bool {
     let text = value.get().trim_matches('"');
     let text = text.strip_prefix("1970-01-01").unwrap_or(text);
     text == "AA==" || text.chars().all(|character| "0.:TZ ".contains(character))
+}
+
+/// Whether a value in a deleted row may be one that the row never had. By default PostgreSQL
+/// logs only the key, and Debezium fills each other column with its `DEFAULT` or a zero. Taken
+/// for an ordering value, that would make the delete lose to its own row.
+pub fn may_be_filler(
+    value: &RawValue,
+    connector: Connector,
+    schema: Option<&ConnectSchema>,
+) -> bool {
+    let default = schema.and_then(|schema| schema.default.as_deref());
+    match connector {
+        _ if is_zero(value) => true,
+        Connector::Mysql | Connector::SqlServer => false,
+        // Only the schema tells what the default is.
+        Connector::Postgresql if schema.is_none() => true,
+        _ => default.is_some_and(|default| default.get() == value.get()),
+    }
 }
