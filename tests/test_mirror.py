@@ -209,8 +209,10 @@ def test_synced_waits_for_the_end_of_a_transaction(tarnfs):
     row = dict(id=("integer", 1))
     (mount / "_inbox/1.jsonl").write_text(lines({"action": "B"}, wal2json("orders_00", 1, **row)))
     (mount / "_inbox/2.jsonl").write_text(lines(wal2json("customers", 2, **row)))
+    # The commit of a transaction that is replayed does not end a later one.
+    (mount / "_inbox/3.jsonl").write_text(lines(wal2json("orders_00", 0, **row), {"action": "C"}))
     assert os.listdir(mount / "_synced") == []
-    (mount / "_inbox/3.jsonl").write_text(lines({"action": "C"}))
+    (mount / "_inbox/4.jsonl").write_text(lines(wal2json("customers", 2, **row), {"action": "C"}))
     assert [len(os.listdir(it)) for it in (mount / "_synced/ods").iterdir()] == [1, 1]
 
 

@@ -18,7 +18,7 @@ use tempfile::NamedTempFile;
 use tarnfs_base::env::Env;
 use tarnfs_base::error::{Context, Result, if_found};
 use tarnfs_base::store::Location;
-use tarnfs_input::Input;
+use tarnfs_input::{Input, LogPosition, StreamReach};
 use tarnfs_table::{DropSource, series};
 
 /// How long a sync point stays once a later one has been made.
@@ -35,8 +35,8 @@ pub struct Progress {
     pub unfinished: Option<UnfinishedDrop>,
     /// The name of the newest sync point.
     pub synced: Option<String>,
-    /// Whether the last drop ended inside one of the source's transactions.
-    pub is_in_transaction: bool,
+    /// The source's transaction of which the tables have only a part, if there is one.
+    pub open_transaction: Option<OpenTransaction>,
     /// The SHA-256 of each file of the drop that made the sync point.
     pub synced_files: Vec<String>,
 }
@@ -46,6 +46,29 @@ pub struct UnfinishedDrop {
     pub sources: Vec<DropSource>,
     /// Each file's own name, and that of its copy.
     files: Vec<(String, String)>,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct OpenTransaction {
+    /// Its last event so far.
+    at: Option<LogPosition>,
+    /// Whether the stream has gone back since, so that the commits in it are earlier ones.
+    is_ahead_of_stream: bool,
+}
+
+impl OpenTransaction {
+    /// The transaction that is open after a drop, given the one that was open before it.
+    pub fn after(before: Option<Self>, drop: StreamReach) -> Option<Self> {
+        let is_ahead =
+            |open: &Self| drop.highest.map_or(open.is_ahead_of_stream, |it| Some(it) < open.at);
+        if let Some(open) = before.filter(is_ahead) {
+            return Some(Self { is_ahead_of_stream: true, ..open });
+        }
+        let at = drop.last.or(before.and_then(|open| open.at));
+        drop.is_in_transaction
+            .unwrap_or(before.is_some())
+            .then_some(Self { at, is_ahead_of_stream: false })
+    }
 }
 
 /// The name of each table's snapshot, by the table's path. A table with no rows yet has none.

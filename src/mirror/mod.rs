@@ -17,14 +17,14 @@ use parking_lot::Mutex;
 
 use tarnfs_base::error::{Context, Error, Result, bail};
 use tarnfs_base::store::Location;
-use tarnfs_input::{Input, SourceTable};
+use tarnfs_input::{Input, SourceTable, StreamReach};
 use tarnfs_table::{Counts, DropSource};
 use tarnfs_write::{DropOutcome, DropRequest};
 
 pub use self::journal::SyncPoint;
 pub use self::routes::{Routes, check_names};
 
-use self::journal::{Journal, Progress, UnfinishedDrop};
+use self::journal::{Journal, OpenTransaction, Progress, UnfinishedDrop};
 use self::part::StreamPart;
 use crate::warehouse::{AcknowledgedDrop, Warehouse};
 
@@ -53,7 +53,7 @@ pub struct MirrorOutcome {
 
 struct SplitDrop {
     parts: Vec<StreamPart>,
-    is_in_transaction: Option<bool>,
+    reach: StreamReach,
 }
 
 impl MirrorOutcome {
@@ -135,7 +135,7 @@ impl Mirror {
     }
 
     fn split(&self, inputs: &[Input]) -> Result<SplitDrop> {
-        let (mut parts, mut is_in_transaction) = (BTreeMap::new(), None);
+        let (mut parts, mut reach) = (BTreeMap::new(), StreamReach::default());
         let routes = Mutex::new(BTreeMap::new());
         let destination = |source: &SourceTable| {
             let route = self.routes.find(source)?;
@@ -145,7 +145,7 @@ impl Mirror {
         };
         for input in inputs {
             let stream = tarnfs_input::split(self.warehouse.env(), input, &destination)?;
-            is_in_transaction = stream.is_in_transaction.or(is_in_transaction);
+            reach = reach.then(stream.reach);
             for (path, input) in stream.parts {
                 let Some(route) = routes.lock().get(&path).map(|route| (*route).clone()) else {
                     continue;
@@ -156,7 +156,7 @@ impl Mirror {
                 parts.entry(path.clone()).or_insert_with(new).inputs.push(input);
             }
         }
-        Ok(SplitDrop { parts: parts.into_values().collect(), is_in_transaction })
+        Ok(SplitDrop { parts: parts.into_values().collect(), reach })
     }
 
     /// Checks every part, makes the tables that are missing, and stores the drop's files.
@@ -202,10 +202,10 @@ impl Mirror {
             self.close(Progress { unfinished: None, ..progress.clone() }, kept)?;
         }
         let tables = split.parts.iter().map(StreamPart::name).zip(outcomes?).collect();
-        let is_in_transaction = split.is_in_transaction.unwrap_or(progress.is_in_transaction);
+        let open_transaction = OpenTransaction::after(progress.open_transaction, split.reach);
         let mut next =
-            Progress { unfinished: None, is_in_transaction, synced_files: Vec::new(), ..progress };
-        if !is_in_transaction {
+            Progress { unfinished: None, open_transaction, synced_files: Vec::new(), ..progress };
+        if open_transaction.is_none() {
             next.synced = Some(self.journal.add_sync_point(&self.newest_snapshots()?)?);
             next.synced_files = digests(&kept.sources);
         }

@@ -186,6 +186,7 @@ RECIPES: dict[str, tuple[Callable[[Path, list[str]], None], list[str]]] = {
                     "connector-base",
                     "connector-datagen",
                     "connector-files",
+                    "json",
                     "metrics-dropwizard",
                     "table-api-java-bridge",
                     "table-planner-loader",

@@ -60,7 +60,8 @@ INSERT INTO shop.kinds VALUES
 MYSQL = """
 CREATE DATABASE shop CHARACTER SET utf8mb4;
 CREATE TABLE shop.kinds (
-    id int(11) AUTO_INCREMENT, tiny tinyint(1), wide int(10) unsigned zerofill, huge bigint unsigned,
+    id int(11) AUTO_INCREMENT, tiny tinyint(1), wide int(10) unsigned zerofill,
+    huge bigint unsigned,
     twice double, price decimal(12,4) unsigned, `Code` varchar(20) COMMENT 'a, b; (',
     `order` mediumtext, mood enum('sad','ok) fine'), days set('mon','tue'), raw blob,
     token varbinary(8), flag bit(1), day date, local datetime(3), instant timestamp(6) NULL,

@@ -7,25 +7,14 @@ import subprocess
 import pytest
 from harness.readers import read_views, rows
 
-from engines.install import installed
-from engines.process import SOURCES, java
+from engines.flink import command
 
 
 @pytest.fixture(scope="module")
 def flink(tmp_path_factory):
-    """Runs a job to its end. A job's classes must be on the class path for its tasks to find."""
-    classes, jars = tmp_path_factory.mktemp("classes"), installed("flink")
-    compiler = ["javac", "-proc:none", "-cp", f"{jars}/*", "-d", classes]
-    subprocess.run([*compiler, *SOURCES.glob("Flink*.java")], check=True)
-
-    def run(*arguments):
-        options = ["-Dorg.slf4j.simpleLogger.defaultLogLevel=warn", f"-Djava.io.tmpdir={classes}"]
-        # Kryo reflects on these, and Flink's own start scripts open them too.
-        for package in ("lang", "util", "nio", "util.concurrent", "util.concurrent.atomic"):
-            options.append(f"--add-opens=java.base/java.{package}=ALL-UNNAMED")
-        subprocess.run(java([classes, jars], *options, *arguments), check=True)
-
-    return run
+    """Runs a job to its end."""
+    classes = tmp_path_factory.mktemp("classes")
+    return lambda *arguments: subprocess.run(command(classes, *arguments), check=True)
 
 
 def test_the_file_sink_gives_each_row_once_across_a_restart(tarnfs, warehouse, flink):

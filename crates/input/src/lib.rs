@@ -53,7 +53,7 @@ pub use crate::settings::{
     SOURCE_TABLES,
 };
 pub use crate::source::events::split::{SplitStream, split};
-pub use crate::source::events::{Origins, SourceTable, SourceTableGuard};
+pub use crate::source::events::{LogPosition, Origins, SourceTable, SourceTableGuard, StreamReach};
 pub use crate::source_type::{Database, SourceType, record_source_type};
 pub use crate::value::retype::retyped;
 pub use crate::zip_archive::unpacked;

@@ -22,7 +22,7 @@ use serde_json::value::RawValue;
 use tarnfs_base::error::{Error, Result, err};
 
 pub use self::origin::{EventOrigin, Origins, SourceTable, SourceTableGuard};
-pub use self::position::LogPosition;
+pub use self::position::{LogPosition, StreamReach};
 pub use self::rows::EventRows;
 
 use super::ExpectedColumns;

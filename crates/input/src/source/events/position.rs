@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 /// A place in the log, and a place within what begins there. Later changes to a row compare higher.
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct LogPosition(pub u64, pub u64);
 
 impl LogPosition {
@@ -37,6 +37,25 @@ impl LogPosition {
         };
         let total = set.split(',').try_fold(0u64, |sum, part| sum.checked_add(count(part)?))?;
         Some(Self(total, 0))
+    }
+}
+
+/// How far some records of a stream go.
+#[derive(Clone, Copy, Default)]
+pub struct StreamReach {
+    /// Whether they end inside a transaction, if any of them tells.
+    pub is_in_transaction: Option<bool>,
+    pub last: Option<LogPosition>,
+    pub highest: Option<LogPosition>,
+}
+
+impl StreamReach {
+    pub fn then(self, later: Self) -> Self {
+        Self {
+            is_in_transaction: later.is_in_transaction.or(self.is_in_transaction),
+            last: later.last.or(self.last),
+            highest: later.highest.max(self.highest),
+        }
     }
 }
 

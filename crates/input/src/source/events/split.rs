@@ -19,6 +19,7 @@ use tarnfs_base::pipeline::{self, ResultStream};
 use super::origin::{Connector, Producer};
 use super::{
     ChangeEvent, EventOrigin, EventReader, Origins, RecordKind, RowOperation, SourceTable,
+    StreamReach,
 };
 use crate::source::json::{self, JsonRecord};
 use crate::source::text::TextChunk;
@@ -37,8 +38,7 @@ pub struct SplitStream<T> {
     pub parts: BTreeMap<T, Input>,
     /// The parts whose events say where they are in their source's log.
     pub with_positions: BTreeSet<T>,
-    /// Whether it ends inside a transaction, if any of its records tells.
-    pub is_in_transaction: Option<bool>,
+    pub reach: StreamReach,
 }
 
 /// The events of one stretch of a file.
@@ -49,7 +49,7 @@ struct ReducedEvents {
     events: Vec<(Arc<EventOrigin>, u64, usize)>,
     /// The origins whose events have positions.
     with_positions: HashSet<u128>,
-    is_in_transaction: Option<bool>,
+    reach: StreamReach,
 }
 
 /// `route` gives the destination of a source table's events, or none to skip them.
@@ -75,7 +75,7 @@ fn deal<T: Ord + Clone>(
     let mut stream = SplitStream {
         parts: BTreeMap::new(),
         with_positions: BTreeSet::new(),
-        is_in_transaction: None,
+        reach: StreamReach::default(),
     };
     let mut destinations = HashMap::new();
     for reduced in pipeline::flatten(Box::new(work), env.threads)? {
@@ -107,7 +107,7 @@ fn deal<T: Ord + Clone>(
         stream
             .with_positions
             .extend(reduced.with_positions.iter().filter_map(|id| destinations.get(id)?.clone()));
-        stream.is_in_transaction = reduced.is_in_transaction.or(stream.is_in_transaction);
+        stream.reach = stream.reach.then(reduced.reach);
     }
     Ok(stream)
 }
@@ -153,6 +153,9 @@ fn reduce(text: TextChunk, records: &[JsonRecord], origins: &Origins) -> Result<
             {
                 reduced.with_positions.insert(origin.id);
             }
+            let (last, highest) = (event.position, event.position);
+            reduced.reach =
+                reduced.reach.then(StreamReach { is_in_transaction: None, last, highest });
             serde_json::to_writer(
                 &mut reduced.text,
                 &RoutedEvent { line, origin: origin.id, event },
@@ -167,7 +170,7 @@ fn reduce(text: TextChunk, records: &[JsonRecord], origins: &Origins) -> Result<
                 "line {line}: this is not an event of Debezium, wal2json, Canal or Maxwell; plain rows go in their own table's inbox"
             ),
             RecordKind::Events => {}
-            kind => reduced.is_in_transaction = Some(kind == RecordKind::InTransaction),
+            kind => reduced.reach.is_in_transaction = Some(kind == RecordKind::InTransaction),
         }
     }
     Ok(reduced)
