@@ -197,7 +197,7 @@ def reading_synced(mounted):
     stop, seen = threading.Event(), []
 
     def read():
-        while not stop.wait(0.05):
+        while not stop.wait(0.01):
             seen.append(disagreements(mounted))
 
     (reader := threading.Thread(target=read)).start()
@@ -220,7 +220,7 @@ def replay_with_kills(tarnfs, mounted, lines, dump, chance):
 
     sent, kills, took = 0, 0, 1.0
     while sent < len(lines):
-        end = min(len(lines), sent + chance.randrange(1, len(lines) // 6))
+        end = min(len(lines), sent + chance.randrange(1, len(lines) // 15))
         end += end < len(lines) and is_half(end)
         killer = threading.Timer(chance.random() * took, mounted.kill)
         if is_killed := chance.random() < 0.3:
@@ -233,7 +233,7 @@ def replay_with_kills(tarnfs, mounted, lines, dump, chance):
             killer.join()
             mounted, kills = mount(tarnfs), kills + 1
         elif chance.random() < 0.2:
-            sent = chance.randrange(max(0, sent - len(lines) // 4), sent + 1)
+            sent = chance.randrange(max(0, sent - len(lines) // 8), sent + 1)
             load(mounted, dump)
     assert kills > 0
     return mounted
@@ -321,6 +321,8 @@ def test_kafka_feeds_the_inbox_and_the_warehouse(tarnfs, source):
     create(tarnfs, schema, "iceberg")
     load(mounted := mount(tarnfs), dump)
     environment = tarnfs.env | {"PYTHONPATH": str(installed("kafka-client"))}
+    # The first message makes the topic.
+    stream.news()
     with reading_synced(mounted):
         for target in (["mnt/_inbox"], ["wh", "--routes=tarnfs.toml"]):
             command = [
