@@ -11,9 +11,9 @@ import pytest
 from harness.drops import Table, batch, create
 from harness.minio import SECRET
 from harness.product import binary, is_mounted, wait_for
+from harness.users import User, needs_root
 
 STRANGER, READERS, DROPPERS = 61_000, 61_001, 61_002
-needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
 
 READS = {
     "ls",
@@ -38,10 +38,7 @@ NEVER = {"touch t/new", "rm t/README", "chmod 777 t/inbox", "chmod 666 t/current
 
 
 def run_as(directory, script, *groups):
-    """Starts in the directory, so that the modes of those above it do not matter."""
-    identity = {"user": STRANGER, "group": STRANGER, "extra_groups": groups}
-    command = ["bash", "-c", script]
-    return subprocess.run(command, cwd=directory, capture_output=True, check=False, **identity)
+    return User(STRANGER, groups).run(directory, script)
 
 
 def furnish(table):

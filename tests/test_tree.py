@@ -50,8 +50,8 @@ SECOND = ["1,A,2025-01-15", "3,c,2025-01-16", "4,d,2025-01-15"]
 
 
 def test_a_table_lists_its_directories_and_no_other_forms(table):
-    names = "README as-of changes current files.jsonl history.jsonl inbox refs rejected snapshots"
-    assert sorted(os.listdir(table)) == [*names.split(), "table.json"]
+    names = "README as-of changes current diff files.jsonl history.jsonl inbox lookup refs rejected"
+    assert sorted(os.listdir(table)) == [*names.split(), "snapshots", "table.json"]
     assert sorted(os.listdir(table / "current")) == ["dt=2025-01-15", "dt=2025-01-16"]
     assert os.listdir(table / "as-of") == os.listdir(table / "changes") == ["README"]
     assert sorted(os.listdir(table.parents[1])) == [".tarnfs", "db"]

@@ -5,10 +5,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use arrow::array::RecordBatch;
+use arrow::compute::filter_record_batch;
+use iceberg::spec::{Schema, SchemaRef};
 
 use tarnfs_base::env::Env;
-use tarnfs_base::error::{Result, bail, err};
-use tarnfs_table::{Selection, Snapshot, Table, scan, snapshot_at};
+use tarnfs_base::error::{Context, Result, bail, err};
+use tarnfs_table::parquet_file::{self, Batches};
+use tarnfs_table::{Condition, Contents, Selection, Snapshot, Table, scan, snapshot_at};
 use tarnfs_view::Changes;
 use tarnfs_view::render::{self, Form, TextStyle};
 
@@ -29,6 +32,12 @@ pub struct CatArgs {
     /// What commit S changed, what differs in A..B, or all of ..B as inserts
     #[arg(long, value_name = "A..B", group = "rows")]
     changes: Option<String>,
+    /// Only the rows that meet a condition in SQL, such as "id = 42 and dt >= '2025-01-01'"
+    #[arg(long = "where", value_name = "CONDITION", allow_hyphen_values = true)]
+    condition: Option<String>,
+    /// Only these columns, in this order
+    #[arg(long, value_name = "A,B", value_delimiter = ',')]
+    columns: Vec<String>,
     /// What to print the rows as
     #[arg(long, value_enum, default_value = "csv")]
     format: Form,
@@ -53,16 +62,11 @@ pub fn run(args: CatArgs) -> Result<()> {
         bail!(Invalid, "that format is not text; redirect the output to a file");
     }
     let (schema, rows) = match &args.changes {
-        Some(range) => Changes::parse(&env, &table, range)
-            .and_then(|changes| Ok((changes.schema()?, changes.rows()?)))?,
+        Some(range) => args.chosen_changes(&Changes::parse(&env, &table, range)?)?,
         None => {
             let selection = snapshot
                 .map_or(Selection::Current, |snapshot| Selection::Snapshot(snapshot.id.clone()));
-            let contents = table.contents(&selection)?;
-            (
-                contents.schema.clone(),
-                scan::all_rows(&env, contents.slices.clone(), &contents.schema),
-            )
+            args.chosen_rows(&open, &*table.contents(&selection)?)?
         }
     };
     args.format.write(&env, &style, &schema, rows, &mut Stdout)?;
@@ -76,6 +80,53 @@ impl CatArgs {
             (_, Some(time)) => snapshot_at(table, time, env.clock.now_ms()).map(Some),
             _ => Ok(None),
         }
+    }
+
+    fn chosen_rows(&self, open: &OpenTable, contents: &Contents) -> Result<(SchemaRef, Batches)> {
+        let Contents { schema, levels, slices } = contents;
+        let columns = self.chosen_columns(schema)?;
+        let rows = match self.condition(schema)? {
+            Some(it) => open.search(schema, it, columns.as_struct().fields())?.rows(levels, slices),
+            None => scan::all_rows(open.env(), slices.clone(), &columns),
+        };
+        Ok((columns, rows))
+    }
+
+    /// The condition and the columns apply to the rows as they would be printed, `_op` included.
+    fn chosen_changes(&self, changes: &Changes) -> Result<(SchemaRef, Batches)> {
+        let schema = changes.schema()?;
+        let (columns, condition) = (self.chosen_columns(&schema)?, self.condition(&schema)?);
+        let all = schema.as_struct().fields();
+        let chosen = columns.as_struct().fields().iter();
+        let places: Vec<_> = chosen.filter_map(|it| all.iter().position(|at| at == it)).collect();
+        let rows = changes.rows()?.map(move |rows| {
+            let rows = rows?;
+            let chosen = rows.project(&places)?;
+            let Some(condition) = &condition else { return Ok(chosen) };
+            Ok(filter_record_batch(&chosen, &condition.evaluate(&rows)?)?)
+        });
+        Ok((columns, Box::new(rows)))
+    }
+
+    fn condition(&self, schema: &Schema) -> Result<Option<Condition>> {
+        let parsed = self.condition.as_ref().map(|text| Condition::parse(text, schema));
+        parsed.transpose().context("--where")
+    }
+
+    fn chosen_columns(&self, schema: &SchemaRef) -> Result<SchemaRef> {
+        if self.columns.is_empty() {
+            return Ok(schema.clone());
+        }
+        let (fields, mut ids) = (schema.as_struct().fields(), Vec::new());
+        for name in self.columns.iter().map(|name| name.trim()) {
+            let exact = fields.iter().find(|field| field.name == name);
+            match exact.or_else(|| fields.iter().find(|it| it.name.eq_ignore_ascii_case(name))) {
+                Some(field) if !ids.contains(&field.id) => ids.push(field.id),
+                Some(_) => bail!(Invalid, "--columns: {name} is given twice"),
+                None => bail!(Invalid, "--columns: there is no column {name}"),
+            }
+        }
+        parquet_file::project(schema, &ids)
     }
 }
 
@@ -104,8 +155,9 @@ fn follow(
             continue;
         };
         let changes = Changes::parse(env, &table, &range)?;
+        let (schema, rows) = args.chosen_changes(&changes)?;
         if args.format == Form::Csv {
-            let header = render::csv_header(&*changes.schema()?, style)?;
+            let header = render::csv_header(&schema, style)?;
             match printed_header.replace(header.clone()) {
                 None => Stdout.write_all(&header)?,
                 Some(printed) if printed == header => {}
@@ -117,7 +169,7 @@ fn follow(
                 }
             }
         }
-        for batch in changes.rows()? {
+        for batch in rows {
             Stdout.write_all(&spell(&batch?)?)?;
         }
         Stdout.flush()?;

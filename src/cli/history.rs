@@ -3,19 +3,26 @@
 use tarnfs_base::error::Result;
 use tarnfs_table::{ColumnChange, Selection};
 
-use super::{TableArgs, print, print_json};
+use super::{TableArgs, print, print_json, row_history};
 
 #[derive(clap::Args)]
 pub struct HistoryArgs {
     #[command(flatten)]
     target: TableArgs,
-    /// Print the lines of history.jsonl
+    /// List the versions of the row with this key, escaped as a partition is: id=42, or a=1/b=2
+    #[arg(long, value_name = "COLUMN=VALUE")]
+    key: Vec<String>,
+    /// Print the lines of history.jsonl, or a line of JSON for each version
     #[arg(long)]
     json: bool,
 }
 
 pub fn run(args: HistoryArgs) -> Result<()> {
-    let table = args.target.open()?.1.table()?;
+    let (_, open) = args.target.open()?;
+    if !args.key.is_empty() {
+        return row_history::run(&open, &args.key, args.json);
+    }
+    let table = open.table()?;
     for snapshot in table.snapshots() {
         if args.json {
             print_json(&snapshot.history_line())?;

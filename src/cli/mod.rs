@@ -3,6 +3,7 @@
 mod adopt;
 mod alter;
 mod cat;
+mod check;
 mod compact;
 mod create;
 mod create_from_ddl;
@@ -22,7 +23,9 @@ mod put;
 mod put_routed;
 mod rename;
 mod report;
+mod retry;
 mod rollback;
+mod row_history;
 mod status;
 mod tag;
 mod target;
@@ -65,6 +68,8 @@ enum Command {
     Drop(drop::DropArgs),
     /// Commit files to a table, as its inbox would
     Put(put::PutArgs),
+    /// Retry a mounted table's rejected drops, in their order of arrival
+    Retry(retry::RetryArgs),
     /// Show a warehouse's tables in a directory
     Mount(Box<mount::MountArgs>),
     /// Finish the commits under way, then unmount
@@ -75,7 +80,7 @@ enum Command {
     Cat(cat::CatArgs),
     /// Show how far behind a table's outboxes are, or start one again
     Outbox(outbox::OutboxArgs),
-    /// List a table's snapshots
+    /// List a table's snapshots, or the versions of one row
     History(history::HistoryArgs),
     /// Change a table's columns, partitioning or properties
     Alter(alter::AlterArgs),
@@ -104,6 +109,7 @@ pub fn main() -> ExitCode {
     let logging = if matches!(command, Command::Mount(_)) { Ok(()) } else { log.start() };
     let run = || match command {
         Command::Put(args) => put::run(args),
+        Command::Retry(args) => retry::run(args),
         Command::Mount(args) => mount::run(*args),
         Command::Unmount(args) => unmount::run(args),
         Command::Status(args) => status::run(args),

@@ -45,6 +45,9 @@ pub struct PutArgs {
     /// A mount's configuration file, by whose routes a change stream of many tables is put in a warehouse
     #[arg(long, value_name = "FILE", conflicts_with_all = ["mode", "inbox"])]
     config: Option<PathBuf>,
+    /// Report the counts and faults that the files would give, and commit nothing
+    #[arg(long)]
+    dry_run: bool,
     /// Report as JSON
     #[arg(long)]
     json: bool,
@@ -54,7 +57,7 @@ pub fn run(args: PutArgs) -> Result<()> {
     if let Some(config) = &args.config {
         let (env, mirror) = super::mount::open_mirror(config, &args.target)?;
         let (request, _spools) = request(&env, &args.files, DropMode::Upsert, None)?;
-        return super::put_routed::run(&mirror, &request, args.json);
+        return super::put_routed::run(&mirror, &request, args.dry_run, args.json);
     }
     let (env, table) = args.target.open()?;
     let head = table.head()?;
@@ -85,7 +88,10 @@ pub fn run(args: PutArgs) -> Result<()> {
     };
     let mode = mode.unwrap_or(InboxSettings::read(&properties, inbox)?.mode);
     let (request, _spools) = request(&env, &args.files, mode, inbox)?;
-    let outcome = table.submit(request.clone())?;
+    let outcome = match args.dry_run {
+        true => tarnfs_write::rehearse(&*head, &request)?,
+        false => table.submit(request.clone())?,
+    };
     drop(progress);
     let (committed, DropOutcome { snapshot, counts, is_duplicate }) = (head.last_seen(), outcome);
     let snapshot =
@@ -93,6 +99,11 @@ pub fn run(args: PutArgs) -> Result<()> {
     let bad =
         if is_duplicate { Vec::new() } else { tarnfs_write::bad_rows(&*committed, &request)? };
     for (input, tally) in &bad {
+        if args.dry_run {
+            let rows = count(tally.bad_rows, "bad row");
+            eprintln!("{}\n{rows} of {} would be kept back", tally.faults, input.name);
+            continue;
+        }
         let kept = keep_bad_rows(input, tally)
             .context("the good rows were committed, but the bad ones were not kept")?;
         eprintln!(
@@ -105,7 +116,10 @@ pub fn run(args: PutArgs) -> Result<()> {
     if args.json {
         let mut facts = json!(counts);
         facts["snapshot"] = json!(snapshot);
-        // These two appear only under the settings that give them.
+        // These appear only under the flags and settings that give them.
+        if args.dry_run {
+            facts["dry_run"] = true.into();
+        }
         if is_duplicate {
             facts["duplicate"] = true.into();
         }
@@ -115,6 +129,10 @@ pub fn run(args: PutArgs) -> Result<()> {
         return print_json(&facts);
     }
     match (snapshot.as_deref().unwrap_or("nothing to commit"), is_duplicate) {
+        (snapshot, true) if args.dry_run => {
+            print(format_args!("would be skipped: the same bytes are in {snapshot}"))
+        }
+        (_, false) if args.dry_run => print(format_args!("would commit: {counts}")),
         (snapshot, true) => print(format_args!("skipped: the same bytes are in {snapshot}")),
         (snapshot, false) => print(format_args!("{snapshot}: {counts}")),
     }

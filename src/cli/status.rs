@@ -7,9 +7,11 @@ use serde_json::Value;
 
 use tarnfs_base::error::{Context, Result, bail};
 
+use super::check::CheckArgs;
+use super::report::count;
 use super::{print, print_json};
 use crate::fuse::mountpoint::{self, ExistingMount};
-use crate::vfs::tree::CONTROL;
+use crate::vfs::tree::{CONTROL, SURVEY};
 
 #[derive(clap::Args)]
 pub struct StatusArgs {
@@ -17,6 +19,8 @@ pub struct StatusArgs {
     /// Print one line of JSON
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    check: CheckArgs,
 }
 
 pub fn run(args: StatusArgs) -> Result<()> {
@@ -30,8 +34,14 @@ pub fn run(args: StatusArgs) -> Result<()> {
         ),
         ExistingMount::Live => {}
     }
+    if args.check.check {
+        path.join(CONTROL).join(SURVEY).try_exists()?;
+    }
     let file = path.join(CONTROL).join("status.json");
     let status: Value = serde_json::from_slice(&std::fs::read(&file).context(file.display())?)?;
+    if args.check.check {
+        return report_problems(&args.check.problems(&status), args.json);
+    }
     if args.json {
         return print_json(&status);
     }
@@ -65,6 +75,17 @@ pub fn run(args: StatusArgs) -> Result<()> {
         section("Recent errors", errors),
     ];
     summary(&status).into_iter().chain(sections.into_iter().flatten()).try_for_each(print)
+}
+
+fn report_problems(problems: &[String], as_json: bool) -> Result<()> {
+    match as_json {
+        true => print_json(&serde_json::json!({"problems": problems}))?,
+        false => problems.iter().try_for_each(print)?,
+    }
+    if !problems.is_empty() {
+        bail!(Invalid, "the check found {}", count(problems.len(), "problem"));
+    }
+    Ok(())
 }
 
 fn summary(status: &Value) -> Vec<String> {
@@ -142,7 +163,7 @@ fn section(title: &str, lines: impl Iterator<Item = String>) -> Vec<String> {
     std::iter::once(heading).chain(lines).collect()
 }
 
-fn items(list: &Value) -> impl Iterator<Item = &Value> {
+pub(super) fn items(list: &Value) -> impl Iterator<Item = &Value> {
     list.as_array().into_iter().flatten()
 }
 
@@ -151,6 +172,6 @@ fn bytes(count: &Value) -> ByteSize {
 }
 
 /// Text with nothing in it that a terminal would act on.
-fn text(value: &Value) -> String {
+pub(super) fn text(value: &Value) -> String {
     value.as_str().unwrap_or_default().replace(char::is_control, " ")
 }

@@ -22,6 +22,7 @@ use tarnfs_view::render::{LINE_END, TextStyle};
 use super::columns;
 use crate::outbox::{OUTBOX_KEYS, OUTBOX_PREFIX, OutboxSettings};
 use crate::vfs::tree::{LIST_FORMS, listed_forms};
+use crate::warehouse::MAX_IDLE;
 
 /// Those on which all of a table's writers must agree.
 const SHARED: [&str; 3] = [ORDERING, WRITERS_TAKE_TURNS, tarnfs_hudi::KEY_SCOPE];
@@ -39,6 +40,7 @@ const OURS: &[&str] = &[
     tarnfs_hudi::KEY_SCOPE,
     LINE_END,
     ENABLED,
+    MAX_IDLE,
     "tarnfs.max-snapshots",
     ORDERING,
     "tarnfs.orphan-age",
@@ -129,6 +131,7 @@ fn check_values(values: &BTreeMap<String, String>) -> Result<()> {
     read.flag("write.metadata.delete-after-commit.enabled")?;
     read.at_least::<usize>(1, "write.metadata.previous-versions-max")?;
     read.duration("tarnfs.grace")?;
+    read.duration(MAX_IDLE)?;
     read.time_zone().map(drop)
 }
 

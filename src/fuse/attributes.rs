@@ -1,12 +1,15 @@
 //! What `stat` shows, how long the kernel may keep it, and the modes that decide who may do what.
 
+use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use fuser::{FileAttr, FileType, INodeNo};
+use nix::errno::Errno;
 
 use super::inodes::{Inode, InodeTarget};
-use crate::vfs::inbox::Item;
-use crate::vfs::tree::{Attributes, CONTROL, Node, NodeKind};
+use crate::vfs::inbox::{Inbox, InboxResult, Item, Sender};
+use crate::vfs::tree::{Attributes, Node, NodeKind};
+use crate::warehouse::{AccessRules, Audience, TableAccess};
 
 /// For what never changes.
 pub const FOREVER: Duration = Duration::from_hours(24);
@@ -20,14 +23,13 @@ const BLOCK_BYTES: u32 = 1 << 20;
 const UNKNOWN_SIZE: u64 = 256 << 30;
 
 /// Who may use a mount.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct Access {
     pub uid: u32,
     pub gid: u32,
     /// `--allow-other`. Without it the kernel admits the mounting user only.
     pub is_shared: bool,
-    pub read_group: Option<u32>,
-    pub inbox_group: Option<u32>,
+    pub rules: Arc<AccessRules>,
 }
 
 impl Access {
@@ -36,7 +38,7 @@ impl Access {
     /// a directory whose table is due to be refreshed.
     pub(super) fn describe(&self, inode: &Inode) -> (Duration, FileAttr) {
         match &inode.target {
-            InodeTarget::Drop(_, item) => (Duration::ZERO, self.of_drop(item)),
+            InodeTarget::Drop(inbox, item) => (Duration::ZERO, self.of_drop(inbox, item)),
             InodeTarget::Tree(node) => {
                 let (life, known) = match node.kind() {
                     NodeKind::File => (FOREVER, inode.known.get().copied()),
@@ -50,12 +52,8 @@ impl Access {
                     ),
                     None => (UNKNOWN_SIZE, SystemTime::now()),
                 };
-                let (perm, gid) = match node.is_private() {
-                    true => self.for_senders(node.kind() == NodeKind::Directory),
-                    false => (self.mode(inode, node), self.read_group.unwrap_or(self.gid)),
-                };
                 let attributes =
-                    FileAttr { perm, gid, ..self.plain(inode.number, &inode.target, size, time) };
+                    self.restricted(self.plain(inode.number, &inode.target, size, time), node);
                 (if known.is_some() { life } else { Duration::ZERO }, attributes)
             }
         }
@@ -63,48 +61,75 @@ impl Access {
 
     /// `chmod` and `chown` on a drop succeed and change nothing: a copied mode must not open a
     /// staged file to others. Its writer owns it, so that the kernel allows those calls.
-    pub(super) fn of_drop(&self, item: &Item) -> FileAttr {
+    pub(super) fn of_drop(&self, inbox: &Inbox, item: &Item) -> FileAttr {
         let (kind, size) = match item {
             Item::Directory(_) => (FileType::Directory, 0),
             Item::File(file) => (FileType::RegularFile, file.size()),
         };
-        let (perm, gid) = self.for_senders(kind == FileType::Directory);
-        FileAttr {
-            perm,
-            uid: item.owner(),
-            gid,
-            ..self.plain(item.number(), kind, size, item.modified())
-        }
+        let plain = self.plain(item.number(), kind, size, item.modified());
+        let shown = self.only_for(plain, inbox.recipient().access(), inbox.audience(&item.path()));
+        let is_shared = matches!(item, Item::Directory(directory) if inbox.is_shared(directory));
+        FileAttr { uid: item.owner(), perm: if is_shared { 0o777 } else { shown.perm }, ..shown }
     }
 
-    /// The mode and group of what only those who may use the inbox can reach.
-    fn for_senders(&self, is_directory: bool) -> (u16, u32) {
-        let allowed = match (self.is_shared, self.inbox_group) {
-            (false, _) => 0o755,
-            (true, None) => 0o700,
-            (true, Some(_)) => 0o770,
-        };
-        (allowed & if is_directory { 0o777 } else { 0o666 }, self.inbox_group.unwrap_or(self.gid))
-    }
-
-    fn mode(&self, inode: &Inode, node: &Node) -> u16 {
-        let leads_to_an_inbox = || match node.table() {
-            Some(table) => table.path().join("/") == inode.path,
-            None => inode.path != CONTROL,
-        };
-        match (node.kind(), self.read_group) {
-            (NodeKind::Link, _) => 0o777,
-            (NodeKind::File, None) => 0o644,
-            (NodeKind::File, Some(_)) => 0o640,
-            (NodeKind::Directory, None) => 0o755,
-            // Those who may drop but not read pass through, and list nothing.
-            (NodeKind::Directory, Some(readers))
-                if self.inbox_group.is_some_and(|group| group != readers)
-                    && leads_to_an_inbox() =>
-            {
-                0o751
+    /// Gives a node of the tree the mode and group of its audience.
+    fn restricted(&self, plain: FileAttr, node: &Node) -> FileAttr {
+        let (mount, has_groups) = (&self.rules.mount, self.rules.has_groups());
+        let (mut shown, is_passage) = match (node.table(), node.place()) {
+            (Some(table), _) => {
+                (self.only_for(plain, table.access(), node.audience()), node.is_passage())
             }
-            (NodeKind::Directory, Some(_)) => 0o750,
+            (None, Some(path)) => (
+                self.only_for(plain, &self.rules.of_directory(&path), Audience::Readers),
+                has_groups || mount.needs_passage(),
+            ),
+            // Its files are made for each user where groups differ.
+            (None, None) if has_groups && node.is_control() => {
+                (self.only_for(plain, &TableAccess::default(), node.audience()), false)
+            }
+            (None, None) => (self.only_for(plain, mount, node.audience()), false),
+        };
+        // Those who may use something beneath it pass through, and list nothing.
+        if is_passage {
+            shown.perm |= 0o011;
+        }
+        shown
+    }
+
+    fn only_for(&self, plain: FileAttr, access: &TableAccess, audience: Audience) -> FileAttr {
+        let (perm, uid, gid) = match (audience, access.read_group, access.inbox_group) {
+            _ if !self.is_shared => (0o755, self.uid, self.gid),
+            (Audience::Readers, None, _) => (0o755, self.uid, self.gid),
+            (Audience::Readers, Some(group), _) => (0o750, self.uid, group),
+            (Audience::Senders | Audience::Consumers, _, None) => (0o700, self.uid, self.gid),
+            (Audience::Senders | Audience::Consumers, _, Some(group))
+            | (Audience::Group(group), ..) => (0o770, self.uid, group),
+            (Audience::User(uid), ..) => (0o700, uid, self.gid),
+        };
+        let perm = match plain.kind {
+            FileType::Symlink => 0o777,
+            FileType::Directory => perm,
+            _ => perm & 0o666,
+        };
+        FileAttr { perm, uid, gid, ..plain }
+    }
+
+    /// Whoever passes through a directory could `stat` its names, and a size tells of the rows. The
+    /// kernel asks about each such name every time, so it is refused here to those that it is not for.
+    pub(super) fn check_passage(
+        &self,
+        directory: &Node,
+        found: &Node,
+        asker: &Sender,
+    ) -> InboxResult<()> {
+        let is_passage = directory.is_passage() || directory.table().is_none();
+        let is_checked = self.rules.has_groups() && is_passage && !found.outlives_commits();
+        let Some(table) = found.table().filter(|_| is_checked) else { return Ok(()) };
+        match found.audience() {
+            audience if table.access().admits(&asker.user(), audience) => Ok(()),
+            // That a receipt exists would tell of a drop.
+            Audience::Senders => Err(Errno::ENOENT.into()),
+            _ => Err(Errno::EACCES.into()),
         }
     }
 

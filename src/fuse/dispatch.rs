@@ -38,7 +38,13 @@ impl Dispatcher {
         serve: impl FnOnce(&Arc<Server>, FuseCall<R>),
     ) {
         let Some(inode) = self.0.inodes.get(number.0) else { return reply.fail(Errno::ESTALE) };
-        let call = FuseCall { id: request.request_id(), caller: caller(request), inode, reply };
+        let call = FuseCall {
+            id: request.request_id(),
+            caller: caller(request),
+            inode,
+            name: None,
+            reply,
+        };
         // A reply that a panic drops goes out as EIO.
         drop(catch_unwind(AssertUnwindSafe(|| serve(&self.0, call))));
     }
@@ -63,8 +69,9 @@ impl Dispatcher {
         match name.to_str() {
             _ if name.len() > NAME_MAX && !is_level() => reply.fail(Errno::ENAMETOOLONG),
             None => reply.fail(Errno::EILSEQ),
-            Some(name) => self
-                .with(request, parent, reply, |server, call| serve(server, call, name.to_owned())),
+            Some(name) => self.with(request, parent, reply, |server, call| {
+                serve(server, FuseCall { name: Some(name.to_owned()), ..call }, name.to_owned())
+            }),
         }
     }
 

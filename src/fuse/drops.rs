@@ -16,6 +16,7 @@ use super::workers::RequestClass;
 use super::{Handle, Server};
 use crate::outbox::Outbox;
 use crate::vfs::inbox::{IfExists, Inbox, InboxDirectory, InboxResult, Item};
+use crate::warehouse::AuditEvent;
 
 /// Writes go past the page cache: each arrives as it is made, with its writer's identity, and a
 /// failure is reported to that call.
@@ -77,7 +78,7 @@ impl Server {
             let created = parent.drop_directory().and_then(create);
             server.answer(call, created, |reply, (inbox, writer)| {
                 let (attributes, target) = (
-                    server.options.access.of_drop(&writer.item()),
+                    server.options.access.of_drop(&inbox, &writer.item()),
                     InodeTarget::Drop(inbox, writer.item()),
                 );
                 server
@@ -90,7 +91,15 @@ impl Server {
     }
 
     pub(super) fn open_to_write(self: &Arc<Self>, call: FuseCall<ReplyOpen>, flags: i32) {
-        let lane = call.inode.lane(RequestClass::Admission);
+        let (lane, caller) = (call.inode.lane(RequestClass::Admission), call.caller);
+        let admit = move |server: &Self, inode: &Arc<Inode>| {
+            admit(server, inode)?;
+            // A kept file can be read through this descriptor too.
+            if flags & libc::O_ACCMODE == libc::O_RDWR {
+                server.audit(AuditEvent::Open, caller, (inode, None), None)?;
+            }
+            Ok(())
+        };
         self.offload(call, lane, admit, move |server, call, ()| {
             let inode = call.inode.clone();
             let opened = inode.drop_item().and_then(|(inbox, item)| match item {
@@ -192,7 +201,7 @@ impl Server {
                 inbox.truncate(file, size)?;
             }
             modified.into_iter().for_each(|time| item.set_modified(time));
-            Ok(server.options.access.of_drop(item))
+            Ok(server.options.access.of_drop(inbox, item))
         };
         self.offload(call, lane, set, |_, call, attributes| {
             call.reply.attr(&Duration::ZERO, &attributes)
@@ -205,7 +214,10 @@ impl Server {
             let (inbox, parent) = inode.drop_directory()?;
             Ok(Some(inode.child(
                 &name,
-                InodeTarget::Drop(inbox.clone(), inbox.make_directory(parent, &name, caller.uid)?),
+                InodeTarget::Drop(
+                    inbox.clone(),
+                    inbox.make_directory(parent, &name, &caller.asker())?,
+                ),
             )))
         };
         self.offload(call, lane, make, Self::reply_entry);
@@ -214,12 +226,17 @@ impl Server {
     pub(super) fn remove(self: &Arc<Self>, call: FuseCall<ReplyEmpty>, name: String) {
         let class =
             if call.inode.outbox().is_some() { RequestClass::Commit } else { RequestClass::State };
+        let (server, caller) = (self.clone(), call.caller);
         self.change(call, class, move |inode| {
             if let Some(outbox) = inode.outbox() {
-                return if outbox.acknowledge(&name)? { Ok(()) } else { Err(Errno::ENOENT.into()) };
+                let was_listed = outbox.acknowledge(&name, |file| {
+                    let event = AuditEvent::Acknowledgement;
+                    server.audit(event, caller, (inode, Some(&name)), Some(&file.up_to.id))
+                })?;
+                return if was_listed { Ok(()) } else { Err(Errno::ENOENT.into()) };
             }
             let (inbox, parent) = inode.drop_directory()?;
-            inbox.remove(parent, &name)
+            inbox.remove(parent, &name, &caller.asker())
         });
     }
 

@@ -2,6 +2,7 @@
 //!
 //! A number is a hash of what the inode stands for. So a view keeps its number, and its cached
 //! pages, in every snapshot that has it, and a listing can give numbers without making inodes.
+//! An open names only its inode, so under an audit log each path has a number of its own.
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
@@ -17,7 +18,8 @@ use tarnfs_base::error::contain_bug;
 
 use super::workers::{QueueId, RequestClass};
 use crate::vfs::inbox::{Inbox, InboxResult, Item};
-use crate::vfs::tree::{Attributes, Node, NodeKind};
+use crate::vfs::tree::{Attributes, CONTROL, Node, NodeKind};
+use crate::warehouse::OpenTable;
 
 #[derive(Clone)]
 pub enum InodeTarget {
@@ -33,6 +35,9 @@ pub struct Inode {
     pub path: String,
     /// A file's attributes, once they have been worked out.
     pub known: OnceLock<Attributes>,
+    /// The id of the snapshot that a file was last found in.
+    pub snapshot: Mutex<Option<Arc<str>>>,
+    is_numbered_by_path: bool,
 }
 
 impl Inode {
@@ -41,7 +46,9 @@ impl Inode {
         match target {
             InodeTarget::Drop(_, item) => item.number(),
             // The kernel allows a directory one name only.
-            InodeTarget::Tree(node) if node.kind() == NodeKind::Directory => {
+            InodeTarget::Tree(node)
+                if node.kind() == NodeKind::Directory || self.is_numbered_by_path =>
+            {
                 hash((self.number, name, node.key()))
             }
             InodeTarget::Tree(node) => hash(node.key()),
@@ -51,12 +58,25 @@ impl Inode {
     pub fn child(&self, name: &str, target: InodeTarget) -> Self {
         let path =
             if self.path.is_empty() { name.to_owned() } else { format!("{}/{name}", self.path) };
+        let snapshot = match &target {
+            InodeTarget::Tree(node) => node.snapshot().cloned(),
+            InodeTarget::Drop(..) => None,
+        };
         Self {
             number: self.number_of(name, &target),
             parent: self.number,
             target,
             path,
             known: OnceLock::new(),
+            snapshot: Mutex::new(snapshot),
+            is_numbered_by_path: self.is_numbered_by_path,
+        }
+    }
+
+    pub fn table(&self) -> Option<Arc<OpenTable>> {
+        match &self.target {
+            InodeTarget::Tree(node) => node.table().cloned(),
+            InodeTarget::Drop(inbox, _) => inbox.recipient().table().cloned(),
         }
     }
 
@@ -76,15 +96,16 @@ impl Inode {
     /// Runs a request's work as a job of the table that the inode belongs to, if any. A panic in
     /// it fails that request.
     pub fn run<T>(&self, work: impl FnOnce() -> InboxResult<T>) -> InboxResult<T> {
-        let table = match &self.target {
-            InodeTarget::Tree(node) => node.table().cloned(),
-            InodeTarget::Drop(inbox, _) => inbox.recipient().table().cloned(),
-        };
-        let answer = contain_bug(|| match table {
+        let answer = contain_bug(|| match self.table() {
             Some(table) => Ok(table.enter(work)),
             None => Ok(work()),
         });
         answer.unwrap_or_else(|panic| Err(panic.into()))
+    }
+
+    /// Whether it is `.tarnfs/` or a file there.
+    pub fn is_control(&self) -> bool {
+        self.path.split('/').next() == Some(CONTROL)
     }
 
     /// What `errors.log` calls it.
@@ -120,7 +141,7 @@ struct CountedInode {
 pub struct Inodes(Mutex<HashMap<u64, CountedInode>>);
 
 impl Inodes {
-    pub fn new(root: Node) -> Self {
+    pub fn new(root: Node, is_numbered_by_path: bool) -> Self {
         let (number, target) = (INodeNo::ROOT.0, InodeTarget::Tree(root));
         let inode = Arc::new(Inode {
             number,
@@ -128,6 +149,8 @@ impl Inodes {
             target,
             path: String::new(),
             known: OnceLock::new(),
+            snapshot: Mutex::default(),
+            is_numbered_by_path,
         });
         let counted = CountedInode { inode, lookups: u64::MAX / 2, last_lookup: Instant::now() };
         Self(Mutex::new(HashMap::from([(number, counted)])))
@@ -170,6 +193,10 @@ impl Inodes {
         });
         counted.last_lookup = last_lookup;
         counted.lookups += 1;
+        let found_in = inode.snapshot.lock().clone();
+        if found_in.is_some() {
+            *counted.inode.snapshot.lock() = found_in;
+        }
         match (&inode.target, inode.known.get()) {
             // A directory may since have been found to be a table.
             (InodeTarget::Tree(node), _) if node.kind() == NodeKind::Directory => {
@@ -184,8 +211,8 @@ impl Inodes {
     /// Makes a number stand for the new drop that has been opened under it.
     pub fn repoint(&self, former: &Inode, target: InodeTarget) {
         if let Some(counted) = self.0.lock().get_mut(&former.number) {
-            let (path, known) = (former.path.clone(), OnceLock::new());
-            counted.inode = Arc::new(Inode { target, path, known, ..*former });
+            let (path, known, snapshot) = (former.path.clone(), OnceLock::new(), Mutex::default());
+            counted.inode = Arc::new(Inode { target, path, known, snapshot, ..*former });
         }
     }
 

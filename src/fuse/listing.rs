@@ -12,6 +12,7 @@ use nix::errno::Errno;
 
 use super::attributes::name_life;
 use super::inodes::{Inode, InodeTarget};
+use super::process::Caller;
 use super::requests::{FuseCall, FuseReply};
 use super::workers::{QueueId, RequestClass};
 use super::{Handle, Server};
@@ -39,11 +40,11 @@ impl OpenDirectory {
 
 impl Server {
     pub(super) fn opendir(self: &Arc<Self>, call: FuseCall<ReplyOpen>) {
-        let lane = lane(&call.inode);
+        let (lane, caller) = (lane(&call.inode), call.caller);
         self.offload(
             call,
             lane,
-            |server, inode| server.list(inode),
+            move |server, inode| server.list(inode, caller),
             |server, call, listing| {
                 call.reply
                     .opened(server.keep(Handle::Listing(Arc::new(listing))), FopenFlags::empty());
@@ -51,12 +52,12 @@ impl Server {
         );
     }
 
-    fn list(&self, inode: &Inode) -> InboxResult<OpenDirectory> {
+    fn list(&self, inode: &Inode, caller: Caller) -> InboxResult<OpenDirectory> {
         let mut entries = DOTS.map(|name| (name.to_owned(), inode.target.clone())).to_vec();
         let mut failure = None;
         match &inode.target {
             InodeTarget::Tree(directory) => {
-                let nodes = self.tree.list(directory).or_else(|error| {
+                let nodes = self.tree.list(directory, &caller.asker()).or_else(|error| {
                     let Some(stand_ins) = self.tree.stand_in_entries(directory, &error) else {
                         return Err(error);
                     };
@@ -69,7 +70,7 @@ impl Server {
             }
             InodeTarget::Drop(inbox, Item::Directory(directory)) => {
                 inbox.follow_settings();
-                let items = directory.list().into_iter();
+                let items = inbox.list(directory, &caller.asker())?.into_iter();
                 entries.extend(
                     items.map(|(name, item)| (name, InodeTarget::Drop(inbox.clone(), item))),
                 );
@@ -92,11 +93,11 @@ impl Server {
             return call.reply.fail(fuser::Errno::EBADF);
         };
         if listing.is_started.swap(true, Ordering::Relaxed) && offset == 0 {
-            let (server, lane) = (self.clone(), lane(&call.inode));
+            let (server, lane, caller) = (self.clone(), lane(&call.inode), call.caller);
             return self.offload(
                 call,
                 lane,
-                |server, inode| server.list(inode),
+                move |server, inode| server.list(inode, caller),
                 move |_, call, fresh| {
                     server.handles.lock().insert(handle.0, Handle::Listing(Arc::new(fresh)));
                     server.with_listing(call, handle, 0, reply);

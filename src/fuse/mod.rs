@@ -137,7 +137,7 @@ pub fn mount(
         if options.read_only { MountOption::RO } else { MountOption::RW },
     ];
     let server = Arc::new(Server {
-        inodes: Inodes::new(tree.root()?),
+        inodes: Inodes::new(tree.root()?, warehouse.audit_log().is_some()),
         warehouse,
         tree,
         inboxes,

@@ -11,6 +11,7 @@ use std::sync::{Arc, LazyLock, OnceLock};
 use nix::sys::signal::Signal;
 
 use crate::vfs::inbox::{Sender, WriterRelation, WriterToken};
+use crate::warehouse::User;
 
 /// Whether `/proc` numbers processes as the kernel's requests to us do.
 static PROC_IS_OURS: LazyLock<bool> = LazyLock::new(|| {
@@ -22,6 +23,7 @@ static PROC_IS_OURS: LazyLock<bool> = LazyLock::new(|| {
 #[derive(Clone, Copy, Debug)]
 pub struct Caller {
     pub uid: u32,
+    pub gid: u32,
     /// Zero for a thread outside the daemon's pid namespace.
     pub thread: u32,
 }
@@ -37,30 +39,40 @@ impl Caller {
 
     /// The caller as the inbox remembers it, once the process may have gone.
     pub fn sender(self) -> Sender {
-        let token = ProcessToken { thread: self.thread, process: OnceLock::new() };
+        let token = ProcessToken { caller: self, process: OnceLock::new() };
         token.process();
         Sender { uid: self.uid, token: Some(Arc::new(token)) }
     }
 
     /// The caller for the length of this call. Its process is looked up only if that matters.
     pub fn asker(self) -> Sender {
-        let token = ProcessToken { thread: self.thread, process: OnceLock::new() };
+        let token = ProcessToken { caller: self, process: OnceLock::new() };
         Sender { uid: self.uid, token: Some(Arc::new(token)) }
     }
 }
 
 struct ProcessToken {
-    thread: u32,
+    caller: Caller,
     process: OnceLock<Option<Process>>,
 }
 
 impl ProcessToken {
     fn process(&self) -> Option<&Process> {
-        self.process.get_or_init(|| Process::behind(self.thread).ok()?).as_ref()
+        self.process.get_or_init(|| Process::behind(self.caller.thread).ok()?).as_ref()
     }
 }
 
 impl WriterToken for ProcessToken {
+    fn user(&self) -> User {
+        let (Caller { uid, gid, .. }, process) = (self.caller, self.process());
+        let others = process.iter().flat_map(|process| process.user_groups.iter().copied());
+        User {
+            uid,
+            groups: others.chain([gid]).collect(),
+            process: process.map(|process| (process.id, process.program.clone())),
+        }
+    }
+
     fn relation_to(&self, earlier: &dyn WriterToken) -> WriterRelation {
         let earlier = (earlier as &dyn Any).downcast_ref().and_then(Self::process);
         match (self.process(), earlier) {
@@ -85,6 +97,8 @@ pub struct Process {
     pub is_ending: bool,
     pub ignored: SignalSet,
     pub handled: SignalSet,
+    /// The thread's supplementary groups. A file server sets them for each of its clients.
+    user_groups: Vec<u32>,
     pending: SignalSet,
     thread: u32,
 }
@@ -133,6 +147,11 @@ impl Process {
             is_ending: field("VmSize").is_none(),
             ignored: SignalSet(signals("SigIgn")?),
             handled: SignalSet(signals("SigCgt")?),
+            user_groups: field("Groups")
+                .unwrap_or_default()
+                .split_whitespace()
+                .flat_map(str::parse)
+                .collect(),
             pending: SignalSet(signals("SigPnd")? | signals("ShdPnd")?),
             thread,
         })

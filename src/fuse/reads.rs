@@ -14,7 +14,7 @@ use fuser::{
 };
 use nix::errno::Errno;
 
-use tarnfs_base::error::{Result, contain_panic};
+use tarnfs_base::error::{Error, Result, contain_panic};
 
 use super::attributes::{BRIEF, FOREVER, name_life};
 use super::inodes::{Inode, InodeTarget};
@@ -23,6 +23,7 @@ use super::workers::RequestClass;
 use super::{Handle, Server};
 use crate::vfs::inbox::{InboxError, InboxResult, Item};
 use crate::vfs::tree::{Node, NodeKind};
+use crate::warehouse::AuditEvent;
 
 /// How long a directory's `stat` waits for its table to be refreshed. Every path into the table
 /// passes through that `stat`, and must not hang with a store that has stalled.
@@ -35,21 +36,21 @@ impl Server {
             InodeTarget::Drop(_, Item::File(_)) => return call.reply.error(fuser::Errno::ENOTDIR),
             InodeTarget::Drop(inbox, Item::Directory(directory)) => {
                 inbox.follow_settings();
-                let found = directory.lookup(&name, &call.caller.asker());
+                let found = inbox.find(directory, &name, &call.caller.asker());
                 let found = found
                     .map(|item| call.inode.child(&name, InodeTarget::Drop(inbox.clone(), item)));
                 return self.reply_entry(call, found);
             }
         };
-        let lane = call.inode.lane_of(RequestClass::Names, &name);
+        let (lane, asker) = (call.inode.lane_of(RequestClass::Names, &name), call.caller.asker());
         let find = move |server: &Self, parent: &Arc<Inode>| {
-            let find = || -> Result<Option<Inode>> {
-                let Some(node) = server.tree.lookup(&directory, &name)? else { return Ok(None) };
-                let inode = parent.child(&name, server.target(node)?);
-                server.measure_cheaply(&inode);
-                Ok(Some(inode))
-            };
-            find().map_err(|error| InboxError::Cause(error.context(&name)))
+            let cause = |error: Error| InboxError::Cause(error.context(&name));
+            let found = server.tree.lookup(&directory, &name, &asker).map_err(cause)?;
+            let Some(node) = found else { return Ok(None) };
+            server.options.access.check_passage(&directory, &node, &asker)?;
+            let inode = parent.child(&name, server.target(node).map_err(cause)?);
+            server.measure_cheaply(&inode);
+            Ok(Some(inode))
         };
         self.offload(call, lane, find, Self::reply_entry);
     }
@@ -141,7 +142,7 @@ impl Server {
     pub(super) fn open_to_read(self: &Arc<Self>, call: FuseCall<ReplyOpen>) {
         let is_fixed = matches!(&call.inode.target, InodeTarget::Tree(node) if node.is_fixed());
         let lane = call.inode.lane(if is_fixed { RequestClass::Data } else { RequestClass::State });
-        let open = |_: &Self, inode: &Arc<Inode>| -> InboxResult<Handle> {
+        let open = |inode: &Arc<Inode>| -> InboxResult<Handle> {
             match &inode.target {
                 InodeTarget::Tree(node) => {
                     let content = node.open()?;
@@ -156,6 +157,17 @@ impl Server {
                 }
                 InodeTarget::Drop(_, Item::Directory(_)) => Err(Errno::EISDIR.into()),
             }
+        };
+        // Every open comes here, even of a file whose bytes the kernel has cached.
+        let caller = call.caller;
+        let open = move |server: &Self, inode: &Arc<Inode>| {
+            let (opened, snapshot) = (open(inode), inode.snapshot.lock().clone());
+            let event = if opened.is_ok() { AuditEvent::Open } else { AuditEvent::Refusal };
+            // `.tarnfs/` must be able to say that the log cannot be written.
+            if !inode.is_control() {
+                server.audit(event, caller, (inode, None), snapshot.as_deref())?;
+            }
+            opened
         };
         let mut flags = FopenFlags::FOPEN_NOFLUSH;
         flags.set(FopenFlags::FOPEN_KEEP_CACHE, is_fixed);

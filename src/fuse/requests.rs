@@ -7,13 +7,14 @@ use std::time::{Duration, Instant};
 use fuser::{Errno, Request, RequestId};
 use parking_lot::Mutex;
 
-use tarnfs_base::error::ErrorKind;
+use tarnfs_base::error::{ErrorKind, Result};
 
 use super::Server;
 use super::inodes::Inode;
 use super::process::Caller;
 use super::workers::{QueueId, RequestClass};
 use crate::vfs::inbox::{InboxError, InboxResult};
+use crate::warehouse::AuditEvent;
 
 /// A request younger than this is left to finish: a program that stops gracefully on SIGTERM
 /// should see its ordinary calls succeed.
@@ -54,11 +55,14 @@ pub struct FuseCall<R> {
     pub caller: Caller,
     /// The file or directory that it is about.
     pub inode: Arc<Inode>,
+    /// The name in that directory that it is about, if any.
+    pub name: Option<String>,
     pub reply: R,
 }
 
 pub fn caller(request: &Request) -> Caller {
-    Caller { uid: request.uid().unwrap_or(u32::MAX), thread: request.pid() }
+    let [uid, gid] = [request.uid(), request.gid()].map(|id| id.unwrap_or(u32::MAX));
+    Caller { uid, gid, thread: request.pid() }
 }
 
 struct WaitingRequest {
@@ -119,7 +123,7 @@ impl Server {
         work: impl FnOnce(&Self, &Arc<Inode>) -> InboxResult<T> + Send + 'static,
         finish: impl FnOnce(&Self, FuseCall<R>, T) + Send + 'static,
     ) {
-        let (server, FuseCall { id, caller, inode, reply }) = (self.clone(), call);
+        let (server, FuseCall { id, caller, inode, name, reply }) = (self.clone(), call);
         let slot = self.pending.add(id, caller, lane.0, reply);
         // A change to the state directory is brief, and its caller must learn that it was made.
         if lane.0 == RequestClass::State {
@@ -131,11 +135,11 @@ impl Server {
             }
             let answer = inode.run(|| work(&server, &inode));
             server.pending.0.lock().remove(&id);
-            let answer = answer.map_err(|fault| server.explain(&inode, fault));
+            let answer = answer.map_err(|fault| server.refuse(caller, &inode, &name, fault));
             let reply = slot.lock().take();
             match (reply, answer) {
                 (Some(reply), Ok(value)) => {
-                    finish(&server, FuseCall { id, caller, inode, reply }, value)
+                    finish(&server, FuseCall { id, caller, inode, name, reply }, value)
                 }
                 (Some(reply), Err(errno)) => reply.fail(errno),
                 (None, _) => {}
@@ -152,8 +156,41 @@ impl Server {
     ) {
         match answer {
             Ok(value) => finish(call.reply, value),
-            Err(fault) => call.reply.fail(self.explain(&call.inode, fault)),
+            Err(fault) => call.reply.fail(self.refuse(call.caller, &call.inode, &call.name, fault)),
         }
+    }
+
+    /// Writes a line of the audit log, if there is one. `snapshot` is an id in the inode's table.
+    pub(super) fn audit(
+        &self,
+        event: AuditEvent,
+        caller: Caller,
+        (inode, name): (&Inode, Option<&str>),
+        snapshot: Option<&str>,
+    ) -> Result<()> {
+        let Some(log) = self.warehouse.audit_log() else { return Ok(()) };
+        let path = [&*inode.subject()].into_iter().chain(name).collect::<Vec<_>>().join("/");
+        let path = path.strip_prefix("./").unwrap_or(&path);
+        let snapshot = snapshot.zip(inode.table()).map(|(id, table)| table.snapshot_name(id));
+        log.record(event, &caller.asker().user(), path, snapshot.as_deref())
+    }
+
+    /// [`Server::explain`], with a line in the audit log if the caller asked for what is not allowed.
+    fn refuse(
+        &self,
+        caller: Caller,
+        inode: &Inode,
+        name: &Option<String>,
+        fault: InboxError,
+    ) -> Errno {
+        // The inbox has recorded the drops that it refused.
+        let is_new = !matches!(fault, InboxError::Reported(_));
+        let errno = self.explain(inode, fault);
+        if is_new && [Errno::EACCES, Errno::EROFS].contains(&errno) {
+            // It is refused whether or not that can be recorded.
+            self.audit(AuditEvent::Refusal, caller, (inode, name.as_deref()), None).ok();
+        }
+        errno
     }
 
     /// Sends a failure's cause to `errors.log`, and gives its errno.

@@ -45,6 +45,8 @@ pub struct Mirror {
 pub struct MirrorOutcome {
     /// What the drop did to each table, by its path.
     pub tables: BTreeMap<String, DropOutcome>,
+    /// After a rehearsal, the tables that the drop would make. Their rows are not counted.
+    pub missing_tables: Vec<String>,
     /// The name of the newest sync point afterwards.
     pub synced: Option<String>,
     /// It was the last drop again, and no table has changed since.
@@ -74,6 +76,10 @@ impl Mirror {
         })
     }
 
+    pub fn warehouse(&self) -> &Warehouse {
+        &self.warehouse
+    }
+
     /// The name of the newest sync point, as of the refresh interval ago at worst.
     pub fn synced(&self) -> Result<Option<String>> {
         let mut known = self.synced.lock();
@@ -97,6 +103,23 @@ impl Mirror {
     pub fn validate(&self, request: &DropRequest) -> Result<()> {
         self.for_all(&self.split(&request.inputs)?.parts, |part| part.check(&self.warehouse))
             .map(drop)
+    }
+
+    /// What [`Mirror::submit`] would give. It changes nothing.
+    pub fn rehearse(&self, request: &DropRequest) -> Result<MirrorOutcome> {
+        let split = self.split(&request.inputs)?;
+        if self.would_change_nothing(&self.journal.progress()?, request, &split)? {
+            return Ok(MirrorOutcome { is_duplicate: true, ..MirrorOutcome::default() });
+        }
+        let outcomes = self.for_all(&split.parts, |part| part.rehearse(&self.warehouse))?;
+        let mut whole = MirrorOutcome::default();
+        for (part, outcome) in split.parts.iter().zip(outcomes) {
+            match outcome {
+                Some(outcome) => drop(whole.tables.insert(part.name(), outcome)),
+                None => whole.missing_tables.push(part.name()),
+            }
+        }
+        Ok(whole)
     }
 
     /// Commits a drop to each of its tables, and returns once all have it.
@@ -210,7 +233,7 @@ impl Mirror {
             next.synced_files = digests(&kept.sources);
         }
         self.close(next, kept)?;
-        Ok(MirrorOutcome { tables, synced: self.synced()?, is_duplicate: false })
+        Ok(MirrorOutcome { tables, synced: self.synced()?, ..MirrorOutcome::default() })
     }
 
     /// If another process has closed the drop first, its record stands.

@@ -37,6 +37,16 @@ impl StreamPart {
         check().context(self.name())
     }
 
+    /// What committing it would give, or `None` if its table is yet to be made.
+    pub fn rehearse(&self, warehouse: &Warehouse) -> Result<Option<DropOutcome>> {
+        if self.check(warehouse)?.is_some() {
+            return Ok(None);
+        }
+        let request = self.request(&[], false);
+        let outcome = || tarnfs_write::rehearse(&*self.table(warehouse)?.head()?, &request);
+        outcome().map(Some).context(self.name())
+    }
+
     fn new_table(&self, warehouse: &Warehouse) -> Result<Definition> {
         let (env, first) = (
             warehouse.env(),

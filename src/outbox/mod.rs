@@ -61,6 +61,15 @@ impl Outbox {
             let (directory, position) = locate(&self.table, &self.name)?;
             self.table.note_outbox(&self.name, position.clone());
             if let Some(file) = position.listed {
+                let hidden = self.table.hidden();
+                if position.field_ids.iter().any(|(name, id)| hidden.includes(name, *id)) {
+                    bail!(
+                        Unsupported,
+                        "its file was made with a column that this mount hides; take it through \
+                         another mount, or start again with `tarnfs outbox TABLE {} --reset`",
+                        self.name
+                    );
+                }
                 return Ok(Some((file.clone(), directory.join(&file.stored_as))));
             }
             let head = self.table.any_head()?;
@@ -80,11 +89,17 @@ impl Outbox {
     }
 
     /// Takes the listed file as delivered, durably. It tells whether a file of that name was listed.
-    pub fn acknowledge(&self, file_name: &str) -> Result<bool> {
+    /// `record` is told of the file first, and can refuse.
+    pub fn acknowledge(
+        &self,
+        file_name: &str,
+        record: impl FnOnce(&ListedFile) -> Result<()>,
+    ) -> Result<bool> {
         let (directory, position) = locate(&self.table, &self.name)?;
         let Some(file) = position.listed.clone().filter(|file| file.name == file_name) else {
             return Ok(false);
         };
+        record(&file)?;
         let next =
             OutboxPosition { acknowledged: Some(file.up_to), listed: None, ..position.clone() };
         // If another mount's step came first, it too took the file away.
@@ -113,6 +128,7 @@ impl Outbox {
         directory: &Location,
         position: &OutboxPosition,
     ) -> Result<Option<OutboxPosition>> {
+        let (base, hidden) = (self.table.shown(base)?, self.table.hidden());
         let (env, description) = (self.table.env(), base.description());
         let settings =
             OutboxSettings::read(&description.properties, &self.name, &description.schema)?;
@@ -126,14 +142,15 @@ impl Outbox {
         if position.needed.is_none() {
             return Ok(Some(next));
         }
-        let earlier = next.field_ids.clone().into_iter().filter(|_| from.is_some());
+        let earlier = next.field_ids.clone().into_iter();
+        let earlier = earlier.filter(|(name, id)| from.is_some() && !hidden.includes(name, *id));
         let next =
             OutboxPosition { field_ids: earlier.chain(settings.field_ids()).collect(), ..next };
         let contents = base.contents(&Selection::Snapshot(to.id.clone()))?;
         let _memory =
             env.memory.reserve(Purpose::Changes, Slice::memory_to_stream(contents.slices.iter()));
         let range = format!("{}..{}", from.map_or("", |from| &from.id), to.id);
-        let changes = Changes::parse(env, &(base.clone() as Arc<dyn Table>), &range)?
+        let changes = Changes::parse(env, &base, &range)?
             .as_diff(settings.is_diff)
             .rows_of(&settings.part)?;
         let mut changes =

@@ -4,9 +4,13 @@
 //! mount, background threads (`schedule`) close idle tables and run each table's `upkeep`.
 //! `docs/internals/architecture.md` gives the order in which all locks are taken.
 
+mod access;
+mod audit;
 mod backlog;
 mod committer;
 mod errors;
+mod health;
+mod hidden;
 mod lease;
 mod open_table;
 mod outboxes;
@@ -25,14 +29,22 @@ use tarnfs_base::env::Env;
 use tarnfs_base::error::{Error, Result};
 use tarnfs_base::store::{Location, redact};
 use tarnfs_catalog::{Catalog, CatalogEntry};
+use tarnfs_table::Table;
 
+pub use access::{AccessRules, Audience, TableAccess, User};
+pub use audit::{AuditEvent, AuditLog};
 pub use committer::MAX_SHARING;
+pub use health::MAX_IDLE;
+pub use hidden::HiddenColumns;
+
 #[cfg(test)]
 pub use open_table::open;
 pub use open_table::{AcknowledgedDrop, OpenTable};
 pub use overrides::TableOverrides;
+pub use status::{HeldFile, InboxSummary, KeptDrops};
 
 use self::errors::ErrorLog;
+use self::health::Surveys;
 use self::schedule::Schedule;
 
 pub const READ_ONLY_MOUNT: &str = "the mount is --read-only; mount without it to write";
@@ -48,6 +60,8 @@ pub struct WarehouseSettings {
     pub read_only: bool,
     pub maintenance: bool,
     pub overrides: Arc<TableOverrides>,
+    pub access: Arc<AccessRules>,
+    pub audit_log: Option<Arc<AuditLog>>,
     /// Where the outboxes of read-only tables keep their positions.
     pub outbox_directory: Option<Location>,
 }
@@ -60,8 +74,9 @@ pub struct Warehouse {
     known: Mutex<BTreeMap<Vec<String>, (WarehouseEntry, Instant)>>,
     errors: ErrorLog,
     schedule: Schedule,
-    /// Gives the `inboxes` field of `status.json`.
-    inbox_status: OnceLock<Box<dyn Fn() -> serde_json::Value + Send + Sync>>,
+    surveys: Surveys,
+    /// Tells the status and the metrics what the inboxes hold.
+    inbox_status: OnceLock<Box<dyn Fn() -> KeptDrops + Send + Sync>>,
 }
 
 /// What a path in a warehouse is.
@@ -80,6 +95,7 @@ impl Warehouse {
             known: Mutex::default(),
             errors: ErrorLog::default(),
             schedule: Schedule::default(),
+            surveys: Surveys::default(),
             inbox_status: OnceLock::new(),
         })
     }
@@ -98,6 +114,14 @@ impl Warehouse {
 
     pub fn overrides(&self) -> &TableOverrides {
         &self.settings.overrides
+    }
+
+    pub fn access(&self) -> &AccessRules {
+        &self.settings.access
+    }
+
+    pub fn audit_log(&self) -> Option<&AuditLog> {
+        self.settings.audit_log.as_deref()
     }
 
     /// The names of the namespaces and tables in a namespace.
@@ -124,6 +148,9 @@ impl Warehouse {
             }
             _ => {}
         }
+        if known.is_none() && self.is_alias(path)? {
+            return Ok(None);
+        }
         let asked = Instant::now();
         let entry = match (self.catalog.find(path), known) {
             // Readers take a path that fails for one that is not there, so it stays as it was.
@@ -135,6 +162,17 @@ impl Warehouse {
             return Ok(None);
         };
         Ok(Some(self.remember(path, entry, asked)))
+    }
+
+    /// A catalog that ignores case would also give a table under a name that no pattern of the access
+    /// rules matches. So where there are any, only the names that it lists exist.
+    fn is_alias(&self, path: &[String]) -> Result<bool> {
+        match path.split_last() {
+            Some((name, parent)) if !self.access().sections.is_empty() => {
+                Ok(!self.catalog.list(parent)?.contains(name))
+            }
+            _ => Ok(false),
+        }
     }
 
     /// Records what the catalog said of a path, keeping the table that is known there if it is
@@ -181,15 +219,34 @@ impl Warehouse {
         self.known.lock().values().filter_map(|(found, _)| found.clone().table()).collect()
     }
 
-    /// Records a failure in `errors.log`.
+    /// Records a failure in `errors.log`. A subject that is a path in a table says who may see it.
     pub fn report(&self, subject: &str, error: &Error) {
         self.env.metrics.add("errors_total", &[], 1);
-        self.errors.add(subject, &error.to_string());
-        tracing::debug!(causes = redact(&error.causes()), kind = ?error.kind(), "the error in full");
+        let path: Vec<_> = subject.trim_start_matches("maintaining ").split('/').collect();
+        let table = (0..=path.len()).find_map(|depth| {
+            let (table, within) = path.split_at_checked(depth)?;
+            let table = self.known_table(&Vec::from_iter(table.iter().map(ToString::to_string)))?;
+            Some((table.access().of_path(within), table))
+        });
+        let mirror = self.access().mirror_inbox.filter(|inbox| {
+            path.first().is_some_and(|area| [inbox, "_rejected", "_receipts"].contains(area))
+        });
+        let hidden = table.as_ref().map_or_else(|| self.hidden_anywhere(), |(_, it)| it.hidden());
+        let about = table.map(|(audience, table)| (table.name(), audience));
+        let about = about.or(mirror.map(|inbox| (inbox.to_owned(), Audience::Senders)));
+        self.errors.add(&hidden.redact(subject), &hidden.redact(&error.to_string()), about);
+        tracing::debug!(%error, causes = redact(&error.causes()), kind = ?error.kind(), "the error in full");
     }
 
-    pub fn error_log(&self) -> String {
-        self.errors.text()
+    /// What to keep out of a message that may be about any table.
+    pub fn hidden_anywhere(&self) -> HiddenColumns {
+        let named = self.access().sections.values().flat_map(|it| &it.hidden_columns);
+        let followed: Vec<_> = self.all_tables().iter().filter_map(|it| it.partial()).collect();
+        HiddenColumns::named(named.chain(followed.iter().flat_map(|it| it.hidden_columns())))
+    }
+
+    pub fn error_log(&self, user: &User) -> String {
+        self.errors.text(self.access(), user)
     }
 
     /// Finishes the commits under way, and refuses further ones.

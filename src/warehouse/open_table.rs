@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
+use iceberg::spec::{NestedFieldRef, Schema};
 use parking_lot::{Condvar, Mutex};
 
 use tarnfs_base::env::Env;
@@ -16,13 +17,15 @@ use tarnfs_base::memory::{InFlightLoads, JobContext, TableActivity};
 use tarnfs_catalog::{Catalog, CatalogEntry};
 use tarnfs_iceberg::{IcebergTable, TableHead};
 use tarnfs_table::policy::MaintenancePolicy;
-use tarnfs_table::{Snapshot, Table, TableFormat, Writable, WriteBase, shell_word};
-use tarnfs_write::{DropOutcome, DropRequest};
+use tarnfs_table::{Condition, Snapshot, Table, TableFormat, Writable, WriteBase, shell_word};
+use tarnfs_write::{DropOutcome, DropRequest, RowSearch};
 
 use super::committer::Committer;
+use super::health::TableHealth;
+use super::hidden::{HiddenColumns, PartialTable};
 use super::outboxes::KnownOutbox;
 use super::upkeep::UpkeepState;
-use super::{READ_ONLY_MOUNT, WarehouseSettings};
+use super::{READ_ONLY_MOUNT, TableAccess, WarehouseSettings};
 use crate::warehouse::backlog::Backlog;
 
 static NEXT_SERIAL: AtomicU64 = AtomicU64::new(0);
@@ -32,6 +35,7 @@ pub struct OpenTable {
     settings: WarehouseSettings,
     catalog: Arc<dyn Catalog>,
     path: Vec<String>,
+    access: TableAccess,
     entry: CatalogEntry,
     serial: u64,
     activity: Arc<TableActivity>,
@@ -44,6 +48,7 @@ pub struct OpenTable {
     /// `None` for a table that is not tended.
     pub(super) backlog: Mutex<Option<Backlog>>,
     pub(super) outboxes: Mutex<BTreeMap<String, KnownOutbox>>,
+    pub(super) health: Mutex<TableHealth>,
 }
 
 type TableHandle = Arc<dyn Writable>;
@@ -54,6 +59,8 @@ struct TableState {
     opened: Option<(TableHandle, Instant)>,
     /// The version last handed out, and the number it goes by.
     shown: Option<(Weak<dyn Table>, u64)>,
+    /// That version without its hidden columns, if it has any.
+    partial: Option<Arc<PartialTable>>,
     /// What was found wrong with the table since its last commit.
     problem: Option<Error>,
     gone: bool,
@@ -89,6 +96,8 @@ impl OpenTable {
         let table_settings = settings.overrides.of(&name_of(&path));
         let env = Arc::new(Env { table_settings, ..(*env).clone() });
         Self {
+            access: settings.access.of(&name_of(&path)),
+            health: Mutex::default(),
             outboxes: Mutex::default(),
             activity: env.memory.table_activity(),
             env,
@@ -131,9 +140,45 @@ impl OpenTable {
         &self.settings
     }
 
+    pub fn access(&self) -> &TableAccess {
+        &self.access
+    }
+
+    /// The columns that no message about this table may name.
+    pub fn hidden(&self) -> HiddenColumns {
+        let names = &self.access.hidden_columns;
+        let version = self.known_version().filter(|_| !names.is_empty());
+        let followed = version.and_then(|it| HiddenColumns::of(&self.access, &*it).ok());
+        followed.unwrap_or_else(|| HiddenColumns::named(names))
+    }
+
+    /// A version as readers may see it, which is without its hidden columns.
+    pub fn shown(&self, version: Arc<dyn WriteBase>) -> Result<Arc<dyn Table>> {
+        if self.access.hidden_columns.is_empty() {
+            return Ok(version);
+        }
+        if let Some(known) = self.partial().filter(|known| known.is_of(&version)) {
+            return Ok(known);
+        }
+        let partial = Arc::new(PartialTable::new(version, &self.access)?);
+        self.state.lock().partial = Some(partial.clone());
+        Ok(partial)
+    }
+
+    /// The version that readers were last shown, if it hides columns.
+    pub(super) fn partial(&self) -> Option<Arc<PartialTable>> {
+        self.state.lock().partial.clone()
+    }
+
     /// The version in memory, if the table is open.
     pub fn known_version(&self) -> Option<Arc<dyn WriteBase>> {
         Some(self.opened()?.last_seen())
+    }
+
+    /// The name of a snapshot's directory, or its id if the version in memory lacks it.
+    pub fn snapshot_name(&self, id: &str) -> String {
+        let name = self.known_version().and_then(|version| Some(version.find(id)?.name()));
+        name.unwrap_or_else(|| id.to_owned())
     }
 
     /// Tells this table from one made later under the same name.
@@ -161,7 +206,7 @@ impl OpenTable {
             state.pending.first().is_some_and(|(acknowledged, _)| *acknowledged <= began)
         });
         self.touch();
-        let table: Arc<dyn Table> = self.fresh()?.last_seen();
+        let table = self.shown(self.fresh()?.last_seen())?;
         let weak = Arc::downgrade(&table);
         let mut state = self.state.lock();
         let number = match &state.shown {
@@ -174,10 +219,21 @@ impl OpenTable {
         Ok((table, number))
     }
 
+    /// A search for some columns of the rows that meet a condition, in a snapshot with `schema`.
+    pub fn search(
+        &self,
+        schema: &Schema,
+        condition: Condition,
+        columns: &[NestedFieldRef],
+    ) -> Result<Arc<RowSearch>> {
+        let head = self.opened().map_or_else(|| self.fresh(), Ok)?;
+        RowSearch::new(&*head.last_seen(), schema, condition, columns)
+    }
+
     /// Asks the store now: twice, since the first call may join one that began too early.
     pub fn has_moved_from(&self, seen: &Arc<dyn Table>) -> Result<bool> {
         self.refresh()?;
-        Ok(!std::ptr::addr_eq(Arc::as_ptr(&self.refresh()?.last_seen()), Arc::as_ptr(seen)))
+        Ok(!Arc::ptr_eq(&self.shown(self.refresh()?.last_seen())?, seen))
     }
 
     /// Whether [`OpenTable::table`] would answer from memory, without waiting.
@@ -196,12 +252,20 @@ impl OpenTable {
         let Some(table) = self.opened().map(|opened| opened.last_seen()) else {
             return closed_as();
         };
+        // Stand-ins are named by these, and a hidden column must not name one.
+        let mut partitioning = table.description().partitioning.clone();
+        let mut last_commit = table.current().cloned();
+        if !self.access.hidden_columns.is_empty() {
+            partitioning =
+                self.partial().map(|it| it.description().partitioning.clone()).unwrap_or_default();
+            last_commit.iter_mut().for_each(|snapshot| snapshot.column_changes.clear());
+        }
         Some(LastSeen {
             is_writable: self.read_only(&*table).is_none(),
-            partitioning: table.description().partitioning.clone(),
+            partitioning,
             changed_ms: table.changed_ms(),
             snapshots: table.snapshots().len(),
-            last_commit: table.current().cloned(),
+            last_commit,
         })
     }
 
@@ -347,7 +411,8 @@ impl OpenTable {
     /// Keeps, for `table.json`, a failure that reading again will not cure.
     pub fn note(&self, error: &Error) {
         if matches!(error.kind(), ErrorKind::Unsupported | ErrorKind::Corrupt) {
-            self.state.lock().problem = Some(error.clone());
+            let problem = self.hidden().redact_error(error);
+            self.state.lock().problem = Some(problem);
         }
     }
 
@@ -406,6 +471,7 @@ impl OpenTable {
         let mut state = self.state.lock();
         state.closed_as = seen;
         let closed = state.opened.take_if(is_unshared);
+        let _partial = state.partial.take_if(|_| closed.is_some());
         drop(state);
         closed.inspect(|_| tracing::debug!(table = self.name(), "closed")).is_some()
     }

@@ -106,6 +106,7 @@ impl UpkeepState {
             Err(error) => {
                 open.env().metrics.add("maintenance_failures_total", &[], 1);
                 warehouse.report(&format!("maintaining {}", open.name()), &error);
+                open.note_maintenance_failure(&error);
                 // A damaged file fails every round, and the table's other work must keep its pace.
                 let is_damage = matches!(error.kind(), ErrorKind::Corrupt | ErrorKind::NotFound);
                 if is_damage { EXPIRY_INTERVAL } else { LONGEST_PAUSE }

@@ -11,10 +11,12 @@ const BUCKETS: [f64; 9] = [0.005, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0, 60.0, 600.0]
 
 type Labels<'a> = &'a [(&'a str, &'a str)];
 
+/// The series of one metric, by their labels' names and values.
+type Family = BTreeMap<Vec<(String, String)>, Series>;
+
 #[derive(Default)]
 pub struct Metrics {
-    /// By name, then by rendered labels.
-    families: Mutex<BTreeMap<&'static str, BTreeMap<String, Series>>>,
+    families: Mutex<BTreeMap<&'static str, Family>>,
 }
 
 enum Series {
@@ -69,6 +71,13 @@ impl Metrics {
     }
 
     pub fn render(&self) -> String {
+        self.render_tables(&|_| true)
+    }
+
+    /// Leaves out each series that has the label `table`, unless `shows` accepts its value.
+    pub fn render_tables(&self, shows: &dyn Fn(&str) -> bool) -> String {
+        let escape =
+            |text: &str| text.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
         let mut text = String::new();
         for (name, family) in self.families.lock().iter() {
             let kind = match family.values().next() {
@@ -78,7 +87,10 @@ impl Metrics {
             };
             let _ = writeln!(text, "# TYPE tarnfs_{name} {kind}");
             for (labels, series) in family {
-                series.render(name, labels, &mut text);
+                if labels.iter().all(|(key, value)| key != "table" || shows(value)) {
+                    let pairs = labels.iter().map(|(key, it)| format!("{key}=\"{}\"", escape(it)));
+                    series.render(name, &pairs.collect::<Vec<_>>().join(","), &mut text);
+                }
             }
         }
         text
@@ -91,13 +103,8 @@ impl Metrics {
         empty: Series,
         change: impl FnOnce(&mut Series),
     ) {
-        let escape =
-            |text: &str| text.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
-        let labels: Vec<_> =
-            labels.iter().map(|(key, value)| format!("{key}=\"{}\"", escape(value))).collect();
-        change(
-            self.families.lock().entry(name).or_default().entry(labels.join(",")).or_insert(empty),
-        );
+        let labels = labels.iter().map(|(key, value)| ((*key).into(), (*value).into())).collect();
+        change(self.families.lock().entry(name).or_default().entry(labels).or_insert(empty));
     }
 }
 

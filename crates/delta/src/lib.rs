@@ -19,8 +19,11 @@ mod write;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use iceberg::spec::SchemaRef;
+
 use tarnfs_base::env::Env;
 use tarnfs_base::error::{Result, bail, err, if_found};
+use tarnfs_base::memory::memo_key;
 use tarnfs_base::store::Location;
 use tarnfs_table::{
     Contents, Description, FormerContents, KEY, ORDERING, Selection, Snapshot, Table, TableFormat,
@@ -173,6 +176,26 @@ impl Table for DeltaTable {
         let current =
             self.times_ms.partition_point(|began_ms| *began_ms <= time_ms).checked_sub(1)?;
         self.snapshots.iter().rfind(|snapshot| snapshot.time_ms == self.times_ms[current])
+    }
+
+    /// Those that a change of a column replaced, while the log has them.
+    fn former_schemas(&self) -> Result<Vec<SchemaRef>> {
+        memo_key!(SchemaKey(&'a Location, u64, i64) => SchemaRef);
+        let (env, root) = (&self.env, self.root());
+        let renames =
+            |it: &DeltaVersion| matches!(&*it.operation, "CHANGE COLUMN" | "RENAME COLUMN");
+        let schema_at = |version: &DeltaVersion| {
+            let schema = env.memory.memo(&SchemaKey(root, version.number, version.time_ms), || {
+                let then = LogEngine::new(env, root).replay(Some(version.number))?;
+                let schema =
+                    DeltaDefinition::of(then.table_configuration())?.columns.schema.clone();
+                let weight = schema.field_id_to_fields().len() * 256;
+                Ok((schema, weight))
+            });
+            schema.map(|schema| (*schema).clone())
+        };
+        let pairs = self.versions.windows(2).filter(|pair| renames(&pair[1]));
+        pairs.map(|pair| schema_at(&pair[0])).collect()
     }
 
     fn readable_snapshots(&self) -> Result<Vec<&Snapshot>> {

@@ -160,6 +160,10 @@ impl Table for IcebergTable {
         &self.description
     }
 
+    fn former_schemas(&self) -> Result<Vec<iceberg::spec::SchemaRef>> {
+        Ok(self.metadata().schemas_iter().cloned().collect())
+    }
+
     fn changed_ms(&self) -> Option<i64> {
         Some(self.metadata().last_updated_ms())
     }

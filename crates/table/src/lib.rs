@@ -51,7 +51,7 @@ pub use change::{
     CHANGE_TYPE, Change, ColumnStatistics, UncommittedFiles, WrittenFile, float_signs,
 };
 pub use column_change::{ColumnChange, earlier_self, is_promotion, shell_word, type_text};
-pub use condition::Condition;
+pub use condition::{ColumnBounds, ColumnTest, Comparison, Condition};
 pub use definition::{
     ADOPTED, KEY, LOCK, ORDERING, Redefinition, TableDefinition, key_ids, stored_sort_order,
 };
@@ -180,6 +180,16 @@ pub trait Table: Send + Sync {
     /// The columns that tell one row from another: the key, and any within which it is unique.
     fn row_identity(&self) -> Vec<String> {
         self.description().key.clone()
+    }
+
+    /// The schemas under which columns may have had other names, as far as metadata still tells.
+    fn former_schemas(&self) -> Result<Vec<SchemaRef>> {
+        Ok(Vec::new())
+    }
+
+    /// The names of the columns that are left out of this table, if it is a part of a stored one.
+    fn hidden_columns(&self) -> &[String] {
+        &[]
     }
 
     /// The snapshots whose files are all still stored, which may take a listing to find out.

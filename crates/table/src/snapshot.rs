@@ -38,6 +38,13 @@ impl Snapshot {
         )
     }
 
+    /// Whether tarnfs made it only to rewrite columns in other types.
+    pub fn only_retypes(&self) -> bool {
+        self.counts == Some(Counts::default())
+            && self.sources.is_empty()
+            && self.column_changes.iter().any(|it| matches!(it, ColumnChange::Retyped { .. }))
+    }
+
     /// Its line of `history.jsonl`.
     pub fn history_line(&self) -> serde_json::Value {
         let time = DateTime::from_timestamp_millis(self.time_ms).unwrap_or_default();

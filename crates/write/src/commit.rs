@@ -12,7 +12,7 @@ use tarnfs_table::{Change, DropSource, Snapshot, Writable, WriteBase};
 use crate::drops::{DropReader, DropSchema, ReadDrop, RowMarks};
 use crate::keys::Keys;
 use crate::plan::CommitPlan;
-use crate::retype::{NewTypes, retype};
+use crate::retype::{self, NewTypes, retype};
 use crate::{DropOutcome, DropRequest, sort_budget};
 
 /// Memory to reserve for each byte of a drop's files, which may be compressed.
@@ -36,6 +36,24 @@ pub fn commit(table: &dyn Writable, requests: &[DropRequest]) -> Vec<Result<Drop
     drops.chunk_by_mut(shares).for_each(|drops| commit_together(table, drops));
     let unsettled = || Err(err!(Internal, "the drop was not committed"));
     drops.into_iter().map(|pending| pending.result.unwrap_or_else(unsettled)).collect()
+}
+
+/// What committing a drop now would give. The files that its plan writes are removed again.
+pub fn rehearse(table: &dyn Writable, request: &DropRequest) -> Result<DropOutcome> {
+    table.on_latest(|base| {
+        let _memory = base.env().memory.reserve(Purpose::Write, memory_for(&request.inputs));
+        let mut drops = [PendingDrop::new(request, false)];
+        let mut commit = SharedCommit::new(&mut drops);
+        let mut counts = commit.change(base)?.map(|change| change.counts).unwrap_or_default();
+        // A commit would widen these columns first. Their stored values can be read as wider ones.
+        if !commit.new_types.is_empty() {
+            commit.new_types.iter().try_for_each(|(id, to)| retype::check(&**base, *id, to))?;
+            let schema = commit.read(&**base)?;
+            counts = commit.build(base, &schema)?.counts.into_iter().sum();
+        }
+        let [PendingDrop { result, .. }] = drops;
+        result.unwrap_or(Ok(DropOutcome { counts, ..DropOutcome::default() }))
+    })
 }
 
 /// Reads a drop through, to refuse what can be known to be wrong without looking up its keys.
@@ -144,8 +162,7 @@ fn commit_together(table: &dyn Writable, drops: &mut [PendingDrop]) {
     let inputs = drops.iter().flat_map(|pending| &pending.request.inputs);
     let env = table.last_seen().env().clone();
     let bytes = memory_for(inputs);
-    let mut commit =
-        SharedCommit { drops, plan: None, failed_in_plan: false, new_types: NewTypes::new() };
+    let mut commit = SharedCommit::new(drops);
     let snapshot = loop {
         let memory = env.memory.reserve(Purpose::Write, bytes);
         let snapshot = table.commit(|base| contain_bug(|| commit.change(base)));
@@ -233,7 +250,11 @@ impl<'a> PendingDrop<'a> {
     }
 }
 
-impl<'r> SharedCommit<'_, 'r> {
+impl<'d, 'r> SharedCommit<'d, 'r> {
+    fn new(drops: &'d mut [PendingDrop<'r>]) -> Self {
+        Self { drops, plan: None, failed_in_plan: false, new_types: NewTypes::new() }
+    }
+
     fn open(&mut self) -> impl Iterator<Item = (usize, &mut PendingDrop<'r>)> {
         self.drops.iter_mut().enumerate().filter(|(_, pending)| pending.result.is_none())
     }

@@ -9,7 +9,7 @@
 //! behind the traits of `tarnfs_table`.
 //!
 //! [`compaction`] chooses files that are small or have many dead rows, and rewrites them through the
-//! same traits.
+//! same traits. [`RowSearch`] finds rows for readers, and is here because it uses the index.
 
 mod change_feed;
 
@@ -31,6 +31,7 @@ mod replace;
 mod retype;
 mod rewrite;
 mod route;
+mod search;
 mod sort;
 mod stored_rows;
 #[cfg(test)]
@@ -41,10 +42,11 @@ use tarnfs_base::env::Env;
 use tarnfs_input::{DropMode, Input};
 use tarnfs_table::{Counts, DropSource};
 
-pub use commit::{bad_rows, commit, commit_rows, validate, validate_with_keys};
+pub use commit::{bad_rows, commit, commit_rows, rehearse, validate, validate_with_keys};
 pub use duplicates::{Duplicates, duplicate_keys};
 pub use retype::retype;
 pub use rewrite::write_files;
+pub use search::RowSearch;
 
 /// One drop: files that are applied in order, all or none.
 #[derive(Clone, Debug)]

@@ -11,10 +11,11 @@ use toml::{Table, Value};
 
 use tarnfs_base::error::{Context, Result, bail, err};
 
-use super::MountArgs;
+use super::{MountArgs, access};
 use crate::define::check_overrides;
 use crate::mirror::Routes;
-use crate::warehouse::TableOverrides;
+
+use crate::warehouse::{TableAccess, TableOverrides};
 
 /// Adds the settings of the file that `--config` names, if any.
 pub fn complete(args: MountArgs) -> Result<MountArgs> {
@@ -72,26 +73,33 @@ fn merge(path: &Path, typed: impl Iterator<Item = OsString>) -> Result<MountArgs
                 message.lines().next().unwrap_or_default().trim_start_matches("error: ")
             )
         })?;
-    args.overrides = Arc::new(overrides.unwrap_or_default());
+
     args.routes = routes.unwrap_or_default();
+    let (overrides, table_access) = overrides.unwrap_or_default();
+    (args.overrides, args.table_access) = (Arc::new(overrides), table_access);
     args.warehouse = args.warehouse.or(warehouse);
     args.mountpoint = args.mountpoint.or(mountpoint.map(Into::into));
     Ok(args)
 }
 
 /// Reads the sections `[table."PATTERN"]`.
-fn table_overrides(sections: Value) -> Result<TableOverrides> {
-    let mut overrides = TableOverrides::default();
+fn table_overrides(sections: Value) -> Result<(TableOverrides, BTreeMap<String, TableAccess>)> {
+    let (mut overrides, mut table_access) = (TableOverrides::default(), BTreeMap::new());
     let malformed = || err!(Invalid, r#"a table's settings go under [table."PATTERN"]"#);
     for (pattern, settings) in sections.as_table().ok_or_else(malformed)? {
         let mut properties = BTreeMap::new();
         for (key, value) in settings.as_table().ok_or_else(malformed)? {
             flatten(key, value, &mut properties)?;
         }
-        check_overrides(&properties).context(format_args!("[table.{pattern:?}]"))?;
+        let (section, before) = (format!("[table.{pattern:?}]"), properties.len());
+        let access = access::take_from(&mut properties).context(&section)?;
+        if properties.len() < before {
+            table_access.insert(pattern.clone(), access);
+        }
+        check_overrides(&properties).context(&section)?;
         overrides.0.insert(pattern.clone(), properties);
     }
-    Ok(overrides)
+    Ok((overrides, table_access))
 }
 
 /// TOML reads a dotted key that has no quotes as tables within tables.
@@ -103,6 +111,13 @@ fn flatten(key: &str, value: &Value, properties: &mut BTreeMap<String, String>) 
             });
         }
         Value::Boolean(flag) => flag.to_string(),
+        // Joined with the others, it would be taken for two columns and hide neither.
+        Value::Array(items)
+            if key == "hide-columns"
+                && items.iter().any(|it| it.as_str().is_some_and(|it| it.contains(','))) =>
+        {
+            bail!(Invalid, "hide-columns cannot hide a column with a comma in its name")
+        }
         Value::Array(items) => {
             items.iter().map(|item| scalar(key, item)).collect::<Result<Vec<_>>>()?.join(",")
         }

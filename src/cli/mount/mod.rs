@@ -1,14 +1,17 @@
 //! `tarnfs mount`: checks what it is given, then serves the mount until told to stop.
 
+mod access;
 mod config;
 mod daemon;
 mod mirror;
+mod scrape;
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, mpsc};
 
 use bytesize::ByteSize;
-use nix::unistd::{Group, getegid, geteuid};
+use nix::unistd::{getegid, geteuid};
 use sd_notify::NotifyState;
 
 use tarnfs_base::env::Env;
@@ -25,8 +28,10 @@ use crate::fuse::{self, Access};
 use crate::hive;
 use crate::mirror::Routes;
 use crate::vfs::inbox::{DropLimits, Inboxes, StateDirectory};
-use crate::vfs::tree::Tree;
-use crate::warehouse::{TableOverrides, Warehouse, WarehouseSettings};
+use crate::vfs::tree::{MIRROR_INBOX, Tree};
+use crate::warehouse::{
+    AccessRules, AuditLog, TableAccess, TableOverrides, Warehouse, WarehouseSettings,
+};
 
 #[derive(clap::Args)]
 pub struct MountArgs {
@@ -54,6 +59,12 @@ pub struct MountArgs {
     /// With --allow-other, a group that may write to inboxes and read rejected/
     #[arg(long, value_name = "GROUP")]
     inbox_group: Option<String>,
+    /// Append a line of JSON to this file for each table file opened, drop, acknowledgement and refusal
+    #[arg(long, value_name = "FILE")]
+    audit_log: Option<PathBuf>,
+    /// Serve the metrics at http://ADDRESS/metrics, such as 127.0.0.1:9464, to whoever connects
+    #[arg(long, value_name = "ADDRESS")]
+    metrics_listen: Option<String>,
     #[command(flatten)]
     env: EnvArgs,
     /// Where to keep staged and rejected drops [default: ~/.local/state/tarnfs]
@@ -92,6 +103,8 @@ pub struct MountArgs {
     routes: Routes,
     #[arg(skip)]
     overrides: Arc<TableOverrides>,
+    #[arg(skip)]
+    table_access: BTreeMap<String, TableAccess>,
 }
 
 pub fn run(args: MountArgs) -> Result<()> {
@@ -123,6 +136,7 @@ fn serve(args: &MountArgs, given: &str, path: &Path) -> Result<()> {
     if args.catalog.is_none() && location.local().is_some_and(|directory| !directory.is_dir()) {
         bail!(NotFound, "the warehouse {location} is not a directory");
     }
+    let scraped = args.metrics_listen.as_deref().map(scrape::listen).transpose()?;
     let env = args.env.env(&location)?;
     let limits = DropLimits { quota: args.state_size.as_u64(), file: args.max_drop_size.as_u64() };
     let identity = args.catalog.iter().chain([&name]).cloned().collect::<Vec<_>>().join("/");
@@ -149,6 +163,7 @@ fn serve(args: &MountArgs, given: &str, path: &Path) -> Result<()> {
 
     let run = || -> Result<()> {
         warehouse.start_background()?;
+        scraped.map(|server| scrape::serve(server, warehouse.clone())).transpose()?;
         if !args.read_only {
             let (thread, inboxes) = (std::thread::Builder::new(), inboxes.clone());
             thread.name("retries".into()).spawn(move || inboxes.keep_retrying())?;
@@ -186,6 +201,10 @@ impl MountArgs {
             Some(uri) => tarnfs_catalog::connect(env.clone(), uri, Some(name))?,
             None => Arc::new(PathCatalog::new(env.clone(), location.clone())),
         };
+        let open_log = |path: &PathBuf| AuditLog::open(&std::path::absolute(path)?);
+        // With no state there is no mount, and so nobody to restrict or to audit.
+        let audit_log = state.and(self.audit_log.as_ref()).map(open_log).transpose();
+        let access = state.map(|_| self.access()).transpose()?;
         let settings = WarehouseSettings {
             warehouse: name.to_owned(),
             catalog: self.catalog.clone(),
@@ -196,6 +215,8 @@ impl MountArgs {
             outbox_directory: state
                 .map(|state| Location::from_path(&state.outboxes()))
                 .transpose()?,
+            access: access.map(|access| access.rules).unwrap_or_default(),
+            audit_log: audit_log.context("--audit-log")?.map(Arc::new),
         };
         Ok(Warehouse::new(env, catalog, settings))
     }
@@ -218,19 +239,22 @@ impl MountArgs {
             if !self.allow_other {
                 bail!(Invalid, "{flag} needs --allow-other");
             }
-            let named = Group::from_name(name).ok().flatten().map(|group| group.gid.as_raw());
-            named
-                .or(name.parse().ok())
-                .map(Some)
-                .ok_or_else(|| err!(Invalid, "{flag}: there is no group {name:?}"))
+            access::group(name).map(Some).context(flag)
         };
-        Ok(Access {
-            uid: geteuid().as_raw(),
-            gid: getegid().as_raw(),
-            is_shared: self.allow_other,
+        let uid = geteuid().as_raw();
+        let mount = TableAccess {
+            owner: uid,
             read_group: group("--read-group", &self.read_group)?,
             inbox_group: group("--inbox-group", &self.inbox_group)?,
-        })
+            ..TableAccess::default()
+        };
+        let (sections, has_routes) = (self.table_access.clone(), !self.routes.is_empty());
+        let mirror_inbox = has_routes.then_some(MIRROR_INBOX);
+        let rules = Arc::new(AccessRules { mount, sections, mirror_inbox });
+        if rules.has_groups() && !self.allow_other {
+            bail!(Invalid, "a group for some tables needs --allow-other");
+        }
+        Ok(Access { uid, gid: getegid().as_raw(), is_shared: self.allow_other, rules })
     }
 }
 
@@ -246,6 +270,7 @@ fn check_apart(
         ("the cache", Some(cache.as_path())),
         ("the state directory", Some(state_dir)),
         ("the warehouse", warehouse),
+        ("the audit log", args.audit_log.as_deref()),
     ];
     for (what, directory) in own {
         let Some(directory) = directory.map(mountpoint::resolve).transpose()? else { continue };

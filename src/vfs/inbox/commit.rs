@@ -16,6 +16,7 @@ use super::file::DropFile;
 use super::item::{InboxDirectory, Item};
 use super::job::job_files;
 use super::{Inbox, InboxError, InboxResult, Sender, names, state};
+use crate::warehouse::AuditEvent;
 
 /// The directory that lists the files of committed drops while they are being deleted.
 pub const SPENT: &str = "spent";
@@ -182,7 +183,9 @@ impl Inbox {
             if let [only] = drops { self.span_of_drop(only) } else { Span::none() }.entered();
         let mut requests = Vec::new();
         for drop in drops {
-            match contain_bug(|| self.request(drop)) {
+            let request = contain_bug(|| self.request(drop));
+            match request.and_then(|it| self.audit(AuditEvent::Submission, drop, None).map(|()| it))
+            {
                 Ok(request) if !request.inputs.is_empty() => requests.push(request),
                 _ if !requests.is_empty() => break,
                 Ok(empty) => return vec![self.account(drop, &empty, DropOutcome::default())],
@@ -221,8 +224,15 @@ impl Inbox {
                 err!(Io, "its good rows were committed, but its bad ones were not kept: {other:?}")
             }
         })?;
+        self.audit(AuditEvent::Drop, drop, outcome.snapshot.as_deref())?;
         self.receipt_for_commit(drop, &outcome, bad_rows);
         Ok(outcome)
+    }
+
+    fn audit(&self, event: AuditEvent, drop: &CompleteDrop, snapshot: Option<&str>) -> Result<()> {
+        let Some(log) = self.shared.warehouse.audit_log() else { return Ok(()) };
+        let snapshot = snapshot.map(|id| self.recipient().snapshot_name(id));
+        log.record(event, &drop.sender.user(), &self.subject(&drop.path), snapshot.as_deref())
     }
 
     /// Deletes a drop that has committed, or keeps one that has not in `rejected/`.
@@ -231,7 +241,11 @@ impl Inbox {
         drop: &CompleteDrop,
         outcome: Result<DropOutcome>,
     ) -> InboxResult<()> {
-        outcome.as_ref().inspect_err(|error| self.receipt_for_refusal(drop, error)).ok();
+        if let Err(error) = &outcome {
+            self.receipt_for_refusal(drop, error);
+            // The drop is refused whether or not that can be recorded.
+            self.audit(AuditEvent::Refusal, drop, None).ok();
+        }
         let (_span, _names) = (self.span_of_drop(drop).entered(), self.names.lock());
         // A marker that a crash left without its file would vouch for the next file of that name.
         if let Completion::Markers(markers) = &drop.completed_by {
@@ -254,7 +268,6 @@ impl Inbox {
         drop.all_files().filter(|file| file.is_active()).for_each(|file| file.end(answer.clone()));
         // The commit's outcome is the answer, whatever is left lying.
         self.tidy_directory(drop, answer.is_ok()).ok();
-        self.shared.env.metrics.set("state_bytes", &[], self.shared.state.used() as f64);
         answer
     }
 

@@ -14,7 +14,7 @@ use super::disk_name::{DiskName, Wholeness};
 use super::file::{DiskRecord, DropFile};
 use super::item::{InboxDirectory, Item, ItemEntry};
 use super::state::{self, FILE_OVERHEAD};
-use super::{DropFileReader, Inbox, InboxError, InboxResult, names};
+use super::{DropFileReader, Inbox, InboxError, InboxResult, Sender, names};
 
 /// The file whose presence on disk makes a directory a Hadoop job's.
 pub const JOB_MARKER: &str = ".tarnfs-job";
@@ -68,9 +68,10 @@ impl Inbox {
         &self,
         parent: &Arc<InboxDirectory>,
         name: &str,
-        uid: u32,
+        maker: &Sender,
     ) -> InboxResult<Item> {
         let _names = self.names.lock();
+        self.check_new_name((parent, name), maker)?;
         if parent.child(name).is_some() {
             return Err(Errno::EEXIST.into());
         }
@@ -84,7 +85,7 @@ impl Inbox {
             parent.is_job.store(true, Ordering::Relaxed);
         }
         let directory =
-            Item::Directory(InboxDirectory::new(ItemEntry::new(Some(parent), name, uid)));
+            Item::Directory(InboxDirectory::new(ItemEntry::new(Some(parent), name, maker.uid)));
         parent.insert(directory.clone());
         Ok(directory)
     }
@@ -136,8 +137,16 @@ impl Inbox {
     }
 
     /// Removes a file or an empty directory. The caller has checked that it is the kind asked for.
-    pub fn remove(&self, parent: &InboxDirectory, name: &str) -> InboxResult<()> {
+    pub fn remove(
+        &self,
+        parent: &Arc<InboxDirectory>,
+        name: &str,
+        remover: &Sender,
+    ) -> InboxResult<()> {
         let _names = self.names.lock();
+        if self.is_shared(parent) {
+            self.check_path(&[parent.label.name(), name.to_owned()], remover)?;
+        }
         match parent.child(name) {
             Some(Item::File(file)) => self.discard(&file)?,
             Some(Item::Directory(directory)) => self.discard_directory(&directory)?,

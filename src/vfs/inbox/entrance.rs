@@ -84,6 +84,8 @@ impl Inbox {
         if self.recipient().table().is_some() {
             standing.extend([names::UPDATE, names::DELETE].map(str::to_owned));
         }
+        // One with a group stands whatever is altered, or others could rename it and read its files.
+        standing.extend(self.recipient().access().inboxes.keys().cloned());
         for name in &standing {
             let label = ItemEntry::new(Some(&self.incoming), name, self.incoming.label.uid);
             if let Item::Directory(entrance) =

@@ -15,6 +15,7 @@
 //! records that id. Whatever a crash leaves therefore carries the id that tells whether it was
 //! applied, and a drop needs no sync of its own before its commit.
 
+mod access;
 mod commit;
 mod digest;
 mod directory;
@@ -27,6 +28,7 @@ mod job;
 mod marker;
 mod names;
 mod queue;
+mod reason;
 mod receipts;
 mod recipient;
 mod recover;
@@ -46,7 +48,6 @@ use std::time::Instant;
 
 use nix::errno::Errno;
 use parking_lot::Mutex;
-use serde_json::json;
 
 use tarnfs_base::env::Env;
 use tarnfs_base::error::{Error, ErrorKind, Result, bail};
@@ -55,7 +56,8 @@ use tarnfs_table::Table;
 pub use digest::Digest;
 pub use file::DropFile;
 pub use item::{InboxDirectory, Item};
-pub use names::NAME_MAX;
+pub use names::{NAME_MAX, REASON_SUFFIX};
+pub use reason::Reason;
 pub use receipts::{ReceiptEntry, Receipts};
 pub use recipient::Recipient;
 pub use sender::{Sender, WriterRelation, WriterToken};
@@ -65,7 +67,7 @@ pub use upload::{DropFileReader, DropUpload, FollowUp, IfExists};
 use self::queue::AcknowledgedQueue;
 use crate::mirror::Mirror;
 use crate::vfs::tree::InboxArea;
-use crate::warehouse::{OpenTable, Warehouse};
+use crate::warehouse::{KeptDrops, OpenTable, Warehouse};
 
 /// Why a filesystem call failed.
 #[derive(Clone, Debug)]
@@ -126,7 +128,9 @@ impl Inboxes {
         let shared = Arc::new(MountContext { env, warehouse, mirror, state, is_shared, stopping });
         let reporter = Arc::downgrade(&shared);
         shared.warehouse.show_inboxes_in_status(move || {
-            json!(reporter.upgrade().map(|shared| shared.state.summarize()))
+            let Some(shared) = reporter.upgrade() else { return KeptDrops::default() };
+            let (used_bytes, (_, free_bytes)) = (shared.state.used(), shared.state.space());
+            KeptDrops { inboxes: shared.state.summarize(), used_bytes, free_bytes }
         });
         Arc::new(Self { shared, open: Mutex::default() })
     }

@@ -109,12 +109,9 @@ impl Inbox {
         outcome: &DropOutcome,
         bad_rows: u64,
     ) {
-        let version = self.recipient().known_version();
-        let name = |id: &String| {
-            version.as_ref().and_then(|it| it.find(id)).map_or(id.clone(), |it| it.name())
-        };
         let mut facts = json!(outcome.counts);
-        facts["snapshot"] = json!(outcome.snapshot.as_ref().map(name));
+        facts["snapshot"] =
+            json!(outcome.snapshot.as_ref().map(|id| self.recipient().snapshot_name(id)));
         facts["bad_rows"] = bad_rows.into();
         let state = if outcome.is_duplicate { "duplicate" } else { "committed" };
         self.issue(&drop.path, drop.only_file(), state, facts);
@@ -147,6 +144,9 @@ impl Inbox {
     /// answer for it.
     fn issue(&self, dropped_as: &[String], file: Option<&DropFile>, state: &str, mut facts: Value) {
         let (receipts, now) = (self.receipts(), Instant::now());
+        if let Some(Value::String(reason)) = facts.get_mut("reason") {
+            *reason = self.recipient().hidden().redact(reason);
+        }
         facts["state"] = state.into();
         facts["time"] = Utc::now().to_rfc3339_opts(SecondsFormat::Millis, true).into();
         facts["sha256"] = json!(file.and_then(|file| file.sha256(&self.disk_path(file)).ok()));

@@ -8,7 +8,7 @@ use tarnfs_write::{DropOutcome, DropRequest};
 
 use crate::mirror::Mirror;
 use crate::vfs::tree::{MIRROR_INBOX, sync_directory};
-use crate::warehouse::{AcknowledgedDrop, OpenTable};
+use crate::warehouse::{AcknowledgedDrop, HiddenColumns, OpenTable, TableAccess};
 
 #[derive(Clone)]
 pub enum Recipient {
@@ -29,6 +29,27 @@ impl Recipient {
     /// The version of its table that is in memory.
     pub fn known_version(&self) -> Option<Arc<dyn WriteBase>> {
         self.table()?.known_version()
+    }
+
+    /// The mirror's inbox has the groups of the mount's flags.
+    pub fn access(&self) -> &TableAccess {
+        match self {
+            Self::Table(table) => table.access(),
+            Self::Mirror(mirror) => &mirror.warehouse().access().mount,
+        }
+    }
+
+    /// The columns that its refusals must not name.
+    pub fn hidden(&self) -> HiddenColumns {
+        match self {
+            Self::Table(table) => table.hidden(),
+            Self::Mirror(mirror) => mirror.warehouse().hidden_anywhere(),
+        }
+    }
+
+    /// The directory that shows what a drop committed. The mirror's outcomes name theirs already.
+    pub fn snapshot_name(&self, id: &str) -> String {
+        self.table().map_or_else(|| id.to_owned(), |table| table.snapshot_name(id))
     }
 
     pub fn hold(&self) -> Vec<AcknowledgedDrop> {

@@ -7,6 +7,7 @@ use std::fs;
 use std::io::Write;
 use std::sync::Arc;
 
+use chrono::Utc;
 use uuid::Uuid;
 
 use tarnfs_base::error::{Error, ErrorKind, err};
@@ -19,6 +20,7 @@ use super::disk_name::{DiskName, Wholeness};
 use super::file::{DiskRecord, DropFile, Flaw};
 use super::item::{InboxDirectory, Item, ItemEntry};
 use super::names::{self, NAME_MAX, REASON_SUFFIX};
+use super::reason::{MAY_BE_INCOMPLETE, Reason};
 use super::rename::NameIn;
 use super::state::{self, FILE_OVERHEAD};
 use super::{Inbox, InboxResult};
@@ -155,13 +157,15 @@ impl Inbox {
         Ok(())
     }
 
+    pub(super) fn is_free_in_rejected(&self, name: &str) -> bool {
+        !name.ends_with(REASON_SUFFIX)
+            && self.rejected.child(name).is_none()
+            && self.rejected.child(&format!("{name}{REASON_SUFFIX}")).is_none()
+    }
+
     /// A name if it is free, else one that differs just before its extensions.
     fn free_name(&self, name: String) -> String {
-        let is_free = |name: &str| {
-            !name.ends_with(REASON_SUFFIX)
-                && self.rejected.child(name).is_none()
-                && self.rejected.child(&format!("{name}{REASON_SUFFIX}")).is_none()
-        };
+        let is_free = |name: &str| self.is_free_in_rejected(name);
         if is_free(&name) {
             return name;
         }
@@ -188,15 +192,23 @@ impl Inbox {
             ),
         };
         let dropped_as = drop.path.join("/");
-        let text = format!("{error}\n\nIt was dropped as {dropped_as}. {outcome}\n{advice}\n");
+        let mut text = format!("{error}\n\nIt was dropped as {dropped_as}. {outcome}\n{advice}\n");
+        if drop.files.iter().any(|file| file.flaw().is_some()) {
+            text += &format!("Since it {MAY_BE_INCOMPLETE}, `tarnfs retry` stops at it.\n");
+        }
         self.write_explanation(name, &text)
     }
 
     fn write_explanation(&self, name: &str, text: &str) -> InboxResult<()> {
         let name = format!("{name}{REASON_SUFFIX}");
+        let mut arrived = None;
         if let Some(Item::File(former)) = self.rejected.child(&name) {
+            let said = fs::read_to_string(self.disk_path(&former)).unwrap_or_default();
+            arrived = Reason::parse(&said).arrived;
             self.discard(&former)?;
         }
+        let text = self.recipient().hidden().redact(text)
+            + &Reason::last_line(arrived.unwrap_or_else(Utc::now));
         let label = ItemEntry::new(Some(&self.rejected), &name, nix::unistd::geteuid().as_raw());
         self.make_file(&self.rejected, label, Wholeness::Whole, text.as_bytes())?;
         self.shared.state.charge(FILE_OVERHEAD + text.len() as u64);
@@ -232,12 +244,12 @@ impl Inbox {
         }
     }
 
-    fn origin(&self, name: &str) -> Vec<String> {
+    pub(super) fn origin(&self, name: &str) -> Vec<String> {
         let origin = fs::read_to_string(self.root.join(ORIGINS).join(name));
         origin.as_deref().unwrap_or(names::INBOX).split('/').map(str::to_owned).collect()
     }
 
-    fn write_origin(&self, name: &str, origin: &[String]) -> InboxResult<()> {
+    pub(super) fn write_origin(&self, name: &str, origin: &[String]) -> InboxResult<()> {
         let path = self.root.join(ORIGINS).join(name);
         if origin == [names::INBOX] {
             fs::remove_file(path).ok();
@@ -256,7 +268,8 @@ impl Inbox {
         match item.path().as_slice() {
             [area, name] if area == names::REJECTED && Arc::ptr_eq(to.0, &self.rejected) => {
                 let origin = self.origin(name);
-                if origin == [names::INBOX] { Ok(()) } else { self.write_origin(to.1, &origin) }
+                let says_no_more = self.origin(to.1).starts_with(&origin);
+                if says_no_more { Ok(()) } else { self.write_origin(to.1, &origin) }
             }
             _ => Ok(()),
         }

@@ -25,7 +25,7 @@ impl Inbox {
         replace: bool,
         sender: Sender,
     ) -> InboxResult<()> {
-        let item = from.0.lookup(from.1, &sender).ok_or(Errno::ENOENT)?;
+        let item = self.find(from.0, from.1, &sender).ok_or(Errno::ENOENT)?;
         let destination = [to.0.label.path(), vec![to.1.to_owned()]].concat();
         let is_staged = match item {
             Item::File(_) => names::is_staged_file(to.1),
@@ -48,7 +48,15 @@ impl Inbox {
             return Err(Errno::EBUSY.into());
         }
         let awaits_job = is_plain && self.leaves_temporary(&item.path(), &destination);
-        let path = self.retried_as(&item, destination);
+        let path = self.retried_as(&item, destination.clone());
+        // A retry is a drop where it first came in, and uses the name that it is moved to only in passing.
+        let is_retry = is_plain && path != destination;
+        if is_retry {
+            self.check_path(&path, &sender)?;
+        }
+        if !is_retry || to.0.child(to.1).is_some() {
+            self.check_new_name(to, &sender)?;
+        }
         if is_plain && !awaits_job && self.commit_on(&path) == CommitOn::Marker {
             let complete = self.hold_for_markers(&item, &path, replace, &sender)?;
             drop(names);
@@ -68,6 +76,7 @@ impl Inbox {
             Item::Directory(directory) => plain_files(directory),
         };
         if files.is_empty() {
+            self.check_new_name(to, &sender)?;
             self.carry_origin(&item, to)?;
             self.relocate(&item, to, awaits)?;
             // The file may have become a `_SUCCESS` or a marker.

@@ -2,7 +2,7 @@
 
 use tarnfs_base::error::{Result, bail, err};
 use tarnfs_input::{CommitOn, DropMode, InboxSettings, Input};
-use tarnfs_table::DropSource;
+use tarnfs_table::{Description, DropSource};
 use tarnfs_write::DropRequest;
 
 use super::commit::{CompleteDrop, Completion};
@@ -30,7 +30,15 @@ impl Inbox {
         let properties =
             version.as_ref().map(|it| it.description().properties.clone()).unwrap_or_default();
         let settings = InboxSettings::read(&properties, route.inbox)?;
-        if let (None, [name, _, ..]) = (route.inbox, route.rest)
+        let directory = match (route.inbox, route.rest) {
+            (None, [name, _, ..]) => Some(name.as_str()),
+            (Some(names::UPDATE | names::DELETE) | None, _) => None,
+            (Some(name), _) if version.is_some() => {
+                Some(name).filter(|it| !InboxSettings::names(&properties).contains(*it))
+            }
+            (Some(_), _) => None,
+        };
+        if let Some(name) = directory
             && self.was_named(name)
         {
             bail!(
@@ -39,6 +47,9 @@ impl Inbox {
             );
         }
         let mut request = DropRequest::new(route.mode(&settings), Vec::new(), Vec::new());
+        if let Some(version) = &version {
+            self.check_keeps_hidden_values(request.mode, version.description())?;
+        }
         match (&drop.completed_by, &drop.files[..]) {
             (Completion::Markers(markers), [file]) => {
                 request.stated_rows = self.verify_markers(file, markers)?
@@ -83,5 +94,21 @@ impl Inbox {
             )?);
         }
         Ok(request)
+    }
+
+    /// Some modes take nothing from the stored rows, and a sender cannot know of a hidden column.
+    fn check_keeps_hidden_values(&self, mode: DropMode, table: &Description) -> Result<()> {
+        let starts_afresh =
+            mode == DropMode::Overwrite || mode.removes_others() && table.key.is_empty();
+        let (hidden, mut columns) =
+            (self.recipient().hidden(), table.schema.as_struct().fields().iter());
+        if starts_afresh && columns.any(|field| hidden.includes(&field.name, field.id)) {
+            bail!(
+                Invalid,
+                "this inbox's mode would erase the columns that the mount hides; use `tarnfs put`, \
+                 or another mount"
+            );
+        }
+        Ok(())
     }
 }

@@ -3,6 +3,8 @@
 use std::any::Any;
 use std::sync::Arc;
 
+use crate::warehouse::User;
+
 /// A user, and which of that user's programs or connections is calling, if the front end knows.
 #[derive(Clone)]
 pub struct Sender {
@@ -10,9 +12,10 @@ pub struct Sender {
     pub token: Option<Arc<dyn WriterToken>>,
 }
 
-/// A front end's own way of identifying a writer. The inbox only compares tokens.
+/// A front end's own way of identifying a writer.
 pub trait WriterToken: Any + Send + Sync {
     fn relation_to(&self, earlier: &dyn WriterToken) -> WriterRelation;
+    fn user(&self) -> User;
 }
 
 /// What one writer is to an earlier one.
@@ -28,6 +31,10 @@ pub enum WriterRelation {
 impl Sender {
     pub fn anonymous(uid: u32) -> Self {
         Self { uid, token: None }
+    }
+
+    pub fn user(&self) -> User {
+        self.token.as_ref().map_or(User { uid: self.uid, ..User::default() }, |token| token.user())
     }
 
     pub(super) fn relation_to(&self, earlier: &Self) -> WriterRelation {

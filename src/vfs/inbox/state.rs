@@ -18,7 +18,6 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use bytesize::ByteSize;
-use serde::Serialize;
 use xxhash_rust::xxh3::xxh3_64;
 
 use tarnfs_base::error::{Context, Result, bail, err};
@@ -26,6 +25,7 @@ use tarnfs_base::error::{Context, Result, bail, err};
 use super::disk_name::{Awaited, DiskName, Wholeness};
 use super::receipts::{self, Receipts};
 use super::{marker, names};
+use crate::warehouse::{HeldFile, InboxSummary};
 
 /// The file in a table's directory that holds the table's path, as JSON.
 const TABLE: &str = "table";
@@ -44,31 +44,6 @@ pub struct DropLimits {
     pub quota: u64,
     /// One file.
     pub file: u64,
-}
-
-/// How many drops the state directory holds for one table.
-#[derive(Serialize)]
-pub struct InboxSummary {
-    pub table: String,
-    /// Unknown for a directory from version 0.1.0, until its table's inbox is first used.
-    #[serde(skip)]
-    pub path: Option<Vec<String>>,
-    /// Files that are being written, or wait for a rename or a `_SUCCESS`.
-    pub staged: usize,
-    /// Acknowledged drops that have yet to commit.
-    pub waiting: usize,
-    pub rejected: usize,
-    /// The oldest of the files that wait for a rename or a marker under `commit-on`.
-    pub held: Vec<HeldFile>,
-    #[serde(skip)]
-    pub has_markers: bool,
-}
-
-#[derive(Serialize)]
-pub struct HeldFile {
-    /// Its path beneath `inbox/`.
-    pub file: String,
-    pub age_seconds: u64,
 }
 
 /// A drop's file in the state directory.
@@ -189,6 +164,7 @@ fn summarize_table(root: &Path) -> io::Result<InboxSummary> {
     files.sort_by_key(|file| std::cmp::Reverse(file.age));
     let signalled = files.iter().filter(|file| file.name.awaits == Awaited::Signal);
     let has_markers = signalled.clone().any(|file| marker::marked(&file.name.name).is_some());
+    let held_count = signalled.clone().count();
     let held =
         signalled.take(SHOWN_HELD_FILES).map(|KeptFile { directory, name, age, .. }| HeldFile {
             file: directory
@@ -201,6 +177,7 @@ fn summarize_table(root: &Path) -> io::Result<InboxSummary> {
         });
     let is_queued = |name: &DiskName| matches!(name.condition, Wholeness::Queued { .. });
     let waiting = files.iter().filter(|file| is_queued(&file.name)).count();
+    let oldest = files.iter().find(|it| is_queued(&it.name) || it.name.awaits == Awaited::Signal);
     let is_drop = |entry: &&fs::DirEntry| {
         !entry.file_name().as_bytes().ends_with(names::REASON_SUFFIX.as_bytes())
     };
@@ -212,6 +189,8 @@ fn summarize_table(root: &Path) -> io::Result<InboxSummary> {
         waiting,
         rejected,
         held: held.collect(),
+        held_count,
+        longest_wait_seconds: oldest.map_or(0, |file| file.age.as_secs()),
         has_markers,
     })
 }

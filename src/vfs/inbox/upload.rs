@@ -57,6 +57,7 @@ impl Inbox {
         sender: Sender,
     ) -> InboxResult<DropUpload> {
         let _names = self.names.lock();
+        self.check_new_name((parent, name), &sender)?;
         match parent.child(name) {
             Some(Item::File(file)) if !file.is_being_dropped() && if_exists != IfExists::Fail => {
                 self.reopen(&file, if_exists, sender)

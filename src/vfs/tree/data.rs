@@ -128,7 +128,8 @@ impl DataDirectory {
     }
 
     pub fn list(&self) -> Result<NodeList> {
-        let layout = self.layout(self.contents(&self.table.table()?)?)?;
+        let table = self.table.table()?;
+        let (layout, snapshot) = (self.layout(self.contents(&table)?)?, self.snapshot(&*table));
         // A superseded partition stays, empty, so that the paths through it keep opening.
         let Some(directory) = layout.directory(self.levels()) else { return Ok(Vec::new()) };
         if let Some(name) = directory.children.keys().find(|name| name.len() > LEVEL_MAX) {
@@ -141,10 +142,9 @@ impl DataDirectory {
         }
         let partitions =
             directory.children.keys().map(|name| Ok((name.clone(), self.child(name).node(None)?)));
-        let views = layout
-            .views(directory)
-            .iter()
-            .map(|(name, view)| Ok((name.clone(), self.view(name, view.clone()))));
+        let views = layout.views(directory).iter().map(|(name, view)| {
+            Ok((name.clone(), self.view(name, view.clone()).in_snapshot(snapshot)))
+        });
         partitions.chain(views).collect()
     }
 
@@ -156,7 +156,7 @@ impl DataDirectory {
         let layout = self.layout(self.contents(&table)?)?;
         for (stem, suffix) in Suffix::readings(name) {
             if let Some(node) = self.find(&layout, stem, suffix)? {
-                return Ok(Some(node));
+                return Ok(Some(node.in_snapshot(self.snapshot(&*table))));
             }
         }
         if self.is_fixed() && !(table.has_open_snapshots() && matches!(self.rows, ShownRows::Of(_)))
@@ -233,9 +233,19 @@ impl DataDirectory {
             Some(&self.table),
             (file.key().to_owned(), modified_ms),
             Body::File(Arc::new(file)),
-        );
+        )
+        .in_snapshot(self.snapshot(&*table));
         // Even a snapshot's CSV changes with the table's properties.
         Ok(if self.is_fixed() && form != Form::Csv { node } else { node.passing() })
+    }
+
+    /// The id of the snapshot whose rows it shows, or at which its changes end.
+    fn snapshot<'a>(&'a self, table: &'a dyn Table) -> Option<&'a str> {
+        match &self.rows {
+            ShownRows::Of(Selection::Snapshot(id)) => Some(id),
+            ShownRows::Of(_) => table.current().map(|snapshot| &*snapshot.id),
+            ShownRows::Changes { range, .. } => range.rsplit("..").next(),
+        }
     }
 
     fn contents(&self, table: &Arc<dyn Table>) -> Result<Arc<Contents>> {

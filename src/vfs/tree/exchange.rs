@@ -1,4 +1,4 @@
-//! `outbox/` and `receipts/`, which only those who may use the inbox can enter.
+//! `outbox/` and `receipts/`, which are for those who may use the inbox, or for a group of their own.
 
 use std::sync::Arc;
 
@@ -15,7 +15,7 @@ use super::node::{Body, Node};
 use super::{Attributes, NodeList};
 use crate::outbox::{Outbox, OutboxSettings};
 use crate::vfs::inbox::{ReceiptEntry, Receipts};
-use crate::warehouse::OpenTable;
+use crate::warehouse::{Audience, OpenTable};
 
 /// A file in a remote store is fetched in blocks of this size, and not in the kernel's small reads.
 const BLOCK_BYTES: u64 = 4 << 20;
@@ -23,7 +23,8 @@ const BLOCK_BYTES: u64 = 4 << 20;
 pub fn outboxes(table: &Arc<OpenTable>) -> Result<NodeList> {
     let node = |name: String| {
         let body = Body::Outbox(Outbox::new(table, &name));
-        (name.clone(), Node::new(Some(table), ("outbox", name), body).private().passing())
+        let audience = table.access().of_outbox(&name);
+        (name.clone(), Node::new(Some(table), ("outbox", name), body).only_for(audience).passing())
     };
     Ok(OutboxSettings::names(&table.table()?.description().properties)
         .into_iter()
@@ -31,11 +32,17 @@ pub fn outboxes(table: &Arc<OpenTable>) -> Result<NodeList> {
         .collect())
 }
 
-pub fn outbox_files(table: &Arc<OpenTable>, outbox: &Outbox) -> Result<NodeList> {
+pub fn outbox_files(
+    table: &Arc<OpenTable>,
+    outbox: &Outbox,
+    audience: Audience,
+) -> Result<NodeList> {
     let node = |(listed, location): (ListedFile, Location)| {
-        let (name, env) = (listed.name.clone(), table.env().clone());
+        let (name, env, up_to) =
+            (listed.name.clone(), table.env().clone(), listed.up_to.id.clone());
         let body = Body::File(Arc::new(OutboxFile { env, listed, location: location.clone() }));
-        (name, Node::new(Some(table), location, body).private().passing())
+        let node = Node::new(Some(table), location, body).in_snapshot(Some(&up_to));
+        (name, node.only_for(audience).passing())
     };
     Ok(outbox.listed()?.into_iter().map(node).collect())
 }
@@ -91,6 +98,7 @@ impl FileContent for OutboxFile {
 pub struct ReceiptDirectory {
     pub receipts: Receipts,
     pub is_top: bool,
+    pub audience: Audience,
 }
 
 impl ReceiptDirectory {
@@ -105,10 +113,16 @@ impl ReceiptDirectory {
 
     pub fn lookup(&self, table: Option<&Arc<OpenTable>>, name: &str) -> Result<Option<Node>> {
         let standing = || self.inboxes(table).contains(name).then_some(ReceiptEntry::Directory);
+        let audience =
+            table.filter(|_| self.is_top).map_or(self.audience, |it| it.access().of_inbox(name));
         let node = |entry| match entry {
             ReceiptEntry::Directory => {
                 let receipts = self.receipts.within(name);
-                Node::new(table, receipts.clone(), Body::Receipts(Self { receipts, is_top: false }))
+                Node::new(
+                    table,
+                    receipts.clone(),
+                    Body::Receipts(Self { receipts, is_top: false, audience }),
+                )
             }
             ReceiptEntry::File { bytes, modified_ms } => {
                 let text = StaticText { bytes: bytes.into(), modified_ms };
@@ -119,11 +133,14 @@ impl ReceiptDirectory {
             .receipts
             .entry(name)?
             .or_else(standing)
-            .map(|entry| node(entry).private().passing()))
+            .map(|entry| node(entry).only_for(audience).passing()))
     }
 
     fn inboxes(&self, table: Option<&Arc<OpenTable>>) -> std::collections::BTreeSet<String> {
-        let version = table.and_then(|it| it.known_version()).filter(|_| self.is_top);
-        version.map(|it| InboxSettings::names(&it.description().properties)).unwrap_or_default()
+        let Some(table) = table.filter(|_| self.is_top) else { return Default::default() };
+        let version = table.known_version();
+        let named =
+            version.iter().flat_map(|it| InboxSettings::names(&it.description().properties));
+        named.chain(table.access().inboxes.keys().cloned()).collect()
     }
 }

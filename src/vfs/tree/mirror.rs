@@ -9,7 +9,8 @@ use super::NodeList;
 use super::exchange::ReceiptDirectory;
 use super::node::{Body, InboxArea, Node};
 use crate::mirror::{Mirror, SyncPoint};
-use crate::vfs::inbox::StateDirectory;
+use crate::vfs::inbox::{Sender, StateDirectory};
+use crate::warehouse::{AccessRules, Audience};
 
 pub const MIRROR_INBOX: &str = "_inbox";
 const REJECTED: &str = "_rejected";
@@ -46,8 +47,9 @@ impl MirrorNames<'_> {
             REJECTED => Node::new(None, name, Body::Area(InboxArea::Rejected)),
             RECEIPTS => {
                 let receipts = self.state.receipts(&[MIRROR_INBOX.to_owned()]);
-                Node::new(None, name, Body::Receipts(ReceiptDirectory { receipts, is_top: true }))
-                    .private()
+                let audience = Audience::Senders;
+                let directory = ReceiptDirectory { receipts, is_top: true, audience };
+                Node::new(None, name, Body::Receipts(directory)).only_for(audience)
             }
             SYNCED => {
                 let target =
@@ -91,8 +93,22 @@ impl SyncDirectory {
         names.into_iter().filter_map(|name| Some((name.to_owned(), self.lookup(name)?))).collect()
     }
 
+    /// The path of the namespace or the table that it stands for.
+    pub fn place(&self) -> &str {
+        self.prefix.trim_end_matches('/')
+    }
+
+    /// A link tells of its table's last commit, so it exists only for that table's readers.
+    pub fn lookup_for(&self, name: &str, asker: &Sender, rules: &AccessRules) -> Option<Node> {
+        let path = format!("{}{name}", self.prefix);
+        let is_withheld = rules.has_groups()
+            && self.point.contains_key(&path)
+            && !rules.of(&path).admits(&asker.user(), Audience::Readers);
+        self.lookup(name).filter(|_| !is_withheld)
+    }
+
     /// A table that had no snapshot is an empty directory.
-    pub fn lookup(&self, name: &str) -> Option<Node> {
+    fn lookup(&self, name: &str) -> Option<Node> {
         let path = format!("{}{name}", self.prefix);
         let inner = Self { prefix: format!("{path}/"), ..self.clone() };
         match self.point.get(&path) {
@@ -101,7 +117,7 @@ impl SyncDirectory {
                     "{}{path}/snapshots/{snapshot}",
                     "../".repeat(inner.prefix.matches('/').count())
                 );
-                Some(Node::new(None, (&self.name, path), Body::Link(target)))
+                Some(Node::new(None, (&self.name, path), Body::Link(target)).passing())
             }
             known => (known.is_some() || self.paths_beneath(&inner.prefix).next().is_some())
                 .then(|| inner.node()),

@@ -3,10 +3,12 @@
 //! A directory's node says where it is, and reads the table afresh at each listing or lookup. A
 //! file's node stands for fixed bytes: when a name's content changes, the name gets a new node.
 
+mod control;
 mod data;
 mod exchange;
 mod file;
 mod layout;
+mod lookup;
 mod mirror;
 mod node;
 mod one_file;
@@ -21,6 +23,7 @@ use bytes::Bytes;
 use tarnfs_base::error::{Error, Result, bail};
 use tarnfs_view::ViewKind;
 
+pub use control::SURVEY;
 pub use file::FileContent;
 pub use mirror::{MIRROR_INBOX, sync_directory};
 pub use node::{Attributes, InboxArea, Node, NodeKind};
@@ -31,14 +34,13 @@ use self::mirror::MirrorNames;
 use self::node::Body;
 use self::stand_in::StandIn;
 use self::table::TableTree;
-use crate::vfs::inbox::Inboxes;
+use crate::vfs::inbox::{Inboxes, Sender};
 use crate::warehouse::{OpenTable, Warehouse, WarehouseEntry};
 
 pub const CONTROL: &str = ".tarnfs";
 /// The longest `column=value` directory name: the longest name that every kernel's FUSE carries.
 /// A longer one would fail a listing, or end it early in silence.
 pub const LEVEL_MAX: usize = 1024;
-const CONTROL_FILES: [&str; 3] = ["errors.log", "metrics", "status.json"];
 
 /// The time shown for what has none of its own.
 static STARTED_MS: LazyLock<i64> = LazyLock::new(|| chrono::Utc::now().timestamp_millis());
@@ -62,7 +64,12 @@ impl Tree {
     }
 
     /// Reads metadata at most, and never merges or renders, except to make an outbox's next file.
-    pub fn lookup(&self, parent: &Node, name: &str) -> Result<Option<Node>> {
+    pub fn lookup(&self, parent: &Node, name: &str, asker: &Sender) -> Result<Option<Node>> {
+        match &parent.body {
+            Body::Control => return Ok(control::lookup(&self.warehouse, name, &asker.user())),
+            Body::Synced(it) => return Ok(it.lookup_for(name, asker, self.warehouse.access())),
+            _ => {}
+        }
         parent.noting(self.resolve(parent, name)).or_else(|error| {
             let stand_in = StandIn::for_name(parent, name, &error).ok_or_else(|| error.clone())?;
             let table = parent.table().map(|table| table.name()).unwrap_or_default();
@@ -77,14 +84,16 @@ impl Tree {
         }
         match (&parent.body, &parent.table) {
             (Body::StandIn(stand_in), _) => Ok(stand_in.lookup(name)),
-            (Body::Place(path), _) if path.is_empty() && name == CONTROL => Ok(Some(control())),
+            (Body::Place(path), _) if path.is_empty() && name == CONTROL => {
+                Ok(Some(control::directory()))
+            }
             (Body::Place(path), _)
                 if let Some(names) = self.mirror_names(path)
                     && let Some(node) = names.lookup(name)? =>
             {
                 Ok(Some(node))
             }
-            (Body::Synced(directory), _) => Ok(directory.lookup(name)),
+
             (Body::Place(path), _) => match self.warehouse.find(path)? {
                 Some(WarehouseEntry::Table(open)) => self.table(&open).lookup(&parent.body, name),
                 // The kernel remembers a directory for a while after its table has gone.
@@ -94,7 +103,6 @@ impl Tree {
                     Ok(self.warehouse.find(&path)?.map(|_| self.place(path)))
                 }
             },
-            (Body::Control, _) => Ok(self.control_file(name)),
             (Body::Data(directory), _) if directory.is_fixed() => directory.lookup(name),
             (Body::Data(directory), Some(open)) => {
                 catching_up(open, data::is_listable(name), || directory.lookup(name))
@@ -106,18 +114,28 @@ impl Tree {
             (Body::Refs | Body::AsOf | Body::Changes { .. }, Some(open)) => {
                 self.table(open).lookup(&parent.body, name)
             }
+            (Body::Lookup(directory), Some(open)) => directory.lookup(&self.warehouse, open, name),
             (Body::Receipts(directory), open) => directory.lookup(open.as_ref(), name),
             // Shells and readers also ask for names that no outbox gives.
             (Body::Outbox(_), _) if !name.starts_with('0') => Ok(None),
-            (Body::Outboxes | Body::Outbox(_), _) => {
-                Ok(self.list(parent)?.into_iter().find(|(listed, _)| listed == name).map(|it| it.1))
-            }
+            (Body::Outboxes | Body::Outbox(_), _) => Ok(self
+                .entries(parent)?
+                .into_iter()
+                .find(|(listed, _)| listed == name)
+                .map(|it| it.1)),
             _ => Ok(None),
         }
     }
 
     /// A directory's entries, all from one snapshot.
-    pub fn list(&self, directory: &Node) -> Result<NodeList> {
+    pub fn list(&self, directory: &Node, asker: &Sender) -> Result<NodeList> {
+        match directory.body {
+            Body::Control => Ok(control::list(&self.warehouse, &asker.user())),
+            _ => self.entries(directory),
+        }
+    }
+
+    fn entries(&self, directory: &Node) -> Result<NodeList> {
         directory.noting(match (&directory.body, &directory.table) {
             (Body::Place(path), _) => {
                 let mut entries = match self.find(path)? {
@@ -130,20 +148,19 @@ impl Tree {
                         .transpose()?
                         .unwrap_or_default(),
                 );
-                entries.extend(path.is_empty().then(|| (CONTROL.to_owned(), control())));
+                entries.extend(path.is_empty().then(|| (CONTROL.to_owned(), control::directory())));
                 Ok(entries)
             }
-            (Body::Control, _) => Ok(CONTROL_FILES
-                .iter()
-                .filter_map(|name| Some(((*name).to_owned(), self.control_file(name)?)))
-                .collect()),
             (Body::Data(data), _) => data.list(),
             (Body::StandIn(stand_in), _) => Err(stand_in.cause().clone()),
             (Body::Snapshots | Body::Refs | Body::AsOf | Body::Changes { .. }, Some(open)) => {
                 self.table(open).list(&directory.body)
             }
+            (Body::Lookup(lookup), Some(open)) => Ok(lookup.list(open)),
             (Body::Outboxes, Some(open)) => exchange::outboxes(open),
-            (Body::Outbox(outbox), Some(open)) => return exchange::outbox_files(open, outbox),
+            (Body::Outbox(outbox), Some(open)) => {
+                return exchange::outbox_files(open, outbox, directory.audience());
+            }
             (Body::Receipts(receipts), open) => receipts.list(open.as_ref()),
             (Body::Synced(directory), _) => Ok(directory.list()),
             _ => Ok(Vec::new()),
@@ -187,20 +204,6 @@ impl Tree {
     fn table<'a>(&'a self, open: &'a Arc<OpenTable>) -> TableTree<'a> {
         TableTree { warehouse: &self.warehouse, state: self.inboxes.state(), open, kind: self.kind }
     }
-
-    fn control_file(&self, name: &str) -> Option<Node> {
-        let text = match name {
-            "errors.log" => self.warehouse.error_log(),
-            "metrics" => self.warehouse.metrics(),
-            "status.json" => format!("{:#}\n", self.warehouse.status()),
-            _ => return None,
-        };
-        Some(text_node(None, text).passing())
-    }
-}
-
-fn control() -> Node {
-    Node::new(None, CONTROL, Body::Control)
 }
 
 fn text_node(table: Option<&Arc<OpenTable>>, text: impl Into<Bytes>) -> Node {

@@ -11,10 +11,11 @@ use tarnfs_base::error::{Result, bail};
 use super::data::DataDirectory;
 use super::exchange::ReceiptDirectory;
 use super::file::{FileContent, TreeFile};
+use super::lookup::LookupDirectory;
 use super::mirror::SyncDirectory;
 use super::stand_in::StandIn;
 use crate::outbox::Outbox;
-use crate::warehouse::OpenTable;
+use crate::warehouse::{Audience, OpenTable};
 
 #[derive(Clone)]
 pub struct Node {
@@ -23,8 +24,9 @@ pub struct Node {
     pub(super) body: Body,
     /// See [`Node::outlives_commits`].
     lasting: bool,
-    /// Whether it is for those who may use the inbox, and not for every reader.
-    is_private: bool,
+    audience: Audience,
+    /// The id of the snapshot that a file was found in.
+    snapshot: Option<Arc<str>>,
 }
 
 #[derive(Clone)]
@@ -41,6 +43,7 @@ pub(super) enum Body {
         is_diff: bool,
     },
     Synced(SyncDirectory),
+    Lookup(LookupDirectory),
     Area(InboxArea),
     Outboxes,
     Outbox(Outbox),
@@ -83,16 +86,49 @@ impl Node {
             table: table.cloned(),
             body,
             lasting: true,
-            is_private: false,
+            audience: Audience::Readers,
+            snapshot: None,
         }
     }
 
-    pub(super) fn private(self) -> Self {
-        Self { is_private: true, ..self }
+    pub(super) fn only_for(self, audience: Audience) -> Self {
+        Self { audience, ..self }
     }
 
-    pub fn is_private(&self) -> bool {
-        self.is_private
+    pub fn audience(&self) -> Audience {
+        self.audience
+    }
+
+    pub(super) fn in_snapshot(self, id: Option<&str>) -> Self {
+        Self { snapshot: id.map(Into::into), ..self }
+    }
+
+    pub fn snapshot(&self) -> Option<&Arc<str>> {
+        self.snapshot.as_ref()
+    }
+
+    /// The path of a namespace's or a table's own directory, or of what stands for it in `_synced`.
+    pub fn place(&self) -> Option<String> {
+        match &self.body {
+            Body::Place(path) => Some(path.join("/")),
+            Body::Synced(directory) => Some(directory.place().to_owned()),
+            _ => None,
+        }
+    }
+
+    /// Whether it is the directory `.tarnfs/`.
+    pub fn is_control(&self) -> bool {
+        matches!(self.body, Body::Control)
+    }
+
+    /// Whether some who may not use this directory of a table must reach what is beneath it.
+    pub fn is_passage(&self) -> bool {
+        self.table.as_ref().is_some_and(|table| match &self.body {
+            Body::Place(_) => table.access().needs_passage(),
+            Body::Outboxes => !table.access().outboxes.is_empty(),
+            Body::Receipts(directory) => directory.is_top && !table.access().inboxes.is_empty(),
+            _ => false,
+        })
     }
 
     pub fn outbox(&self) -> Option<&Outbox> {

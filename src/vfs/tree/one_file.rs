@@ -14,6 +14,7 @@ use tarnfs_base::cache::CachedFile;
 use tarnfs_base::env::Env;
 use tarnfs_base::error::{Error, ErrorKind, Result, err};
 use tarnfs_base::memory::{Purpose, memo_key};
+use tarnfs_table::parquet_file::Batches;
 use tarnfs_table::{Slice, scan};
 use tarnfs_view::render::{self, Form, TextStyle};
 
@@ -29,6 +30,8 @@ pub struct OneFile {
     style: TextStyle,
     schema: SchemaRef,
     slices: Arc<[Arc<Slice>]>,
+    /// Gives the rows, if they are only some of the slices'.
+    chosen: Option<Arc<dyn Fn() -> Result<Batches> + Send + Sync>>,
     modified_ms: i64,
     key: String,
 }
@@ -49,7 +52,16 @@ impl OneFile {
         }
         let key =
             format!("one file {} {form:?} {:x}", env!("CARGO_PKG_VERSION"), hasher.digest128());
-        Ok(Self { env, form, style, schema, slices: slices.into(), modified_ms, key })
+        Ok(Self { env, form, style, schema, slices: slices.into(), chosen: None, modified_ms, key })
+    }
+
+    /// The file of only some of the rows. `id` tells this choice of them from any other.
+    pub fn choosing(
+        self,
+        id: &str,
+        rows: impl Fn() -> Result<Batches> + Send + Sync + 'static,
+    ) -> Self {
+        Self { key: format!("{} {id}", self.key), chosen: Some(Arc::new(rows)), ..self }
     }
 
     /// Fixes the bytes.
@@ -63,13 +75,16 @@ impl OneFile {
             return Err((*refusal).clone());
         }
         let rendered = self.env.cache.file(&self.key, |file| {
-            if self.form == Form::Xlsx {
+            if self.form == Form::Xlsx && self.chosen.is_none() {
                 let rows = self.slices.iter().filter_map(|slice| slice.live_count());
                 render::check_fits(rows.fold(0, u64::saturating_add), &self.schema)?;
             }
             let bytes = Slice::memory_to_stream(self.slices.iter());
             let _memory = self.env.memory.reserve(Purpose::Render, bytes);
-            let rows = scan::all_rows(&self.env, self.slices.to_vec(), &self.schema);
+            let rows = match &self.chosen {
+                Some(chosen) => chosen()?,
+                None => scan::all_rows(&self.env, self.slices.to_vec(), &self.schema),
+            };
             self.form.write(
                 &self.env,
                 &self.style,

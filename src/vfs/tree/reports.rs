@@ -11,7 +11,7 @@ use tarnfs_table::{Contents, Selection, Slice, SliceFile, Snapshot, Table, Write
 use super::file::GeneratedText;
 use super::node::{Body, Node};
 use super::text_node;
-use crate::warehouse::OpenTable;
+use crate::warehouse::{HiddenColumns, OpenTable};
 
 pub const NAMES: [&str; 3] = ["files.jsonl", "history.jsonl", "table.json"];
 
@@ -24,15 +24,20 @@ pub fn node(open: &Arc<OpenTable>, name: &str) -> Result<Node> {
     let (env, problem, read_only) = (open.env().clone(), open.problem(), open.read_only(&*table));
     let key = format!("{name} {version} {problem:?}");
     let modified_ms = table.current().map_or(*super::STARTED_MS, |snapshot| snapshot.time_ms);
+    let (hidden, snapshot) = (open.hidden(), table.current().map(|it| it.id.clone()));
     let write: Box<dyn Fn() -> Result<String> + Send + Sync> = match name {
-        "files.jsonl" => Box::new(move || files(&env, &*table.contents(&Selection::Current)?)),
+        "files.jsonl" => {
+            Box::new(move || files(&env, &*table.contents(&Selection::Current)?, &hidden))
+        }
         "history.jsonl" => {
             Box::new(move || Ok(lines(table.snapshots().iter().map(Snapshot::history_line))))
         }
-        _ => Box::new(move || describe(&*table, read_only.as_deref(), problem.as_ref())),
+        _ => Box::new(move || describe(&*table, read_only.as_deref(), problem.as_ref(), &hidden)),
     };
     let report = GeneratedText { env: open.env().clone(), key: key.clone(), modified_ms, write };
-    Ok(Node::new(Some(open), key, Body::File(Arc::new(report))).passing())
+    Ok(Node::new(Some(open), key, Body::File(Arc::new(report)))
+        .in_snapshot(snapshot.as_deref())
+        .passing())
 }
 
 /// `table.json` for a table whose metadata cannot be read.
@@ -41,12 +46,17 @@ fn unreadable(open: &Arc<OpenTable>, error: &Error) -> Node {
         "format": open.format(),
         "writable": false,
         "read_only_reason": "the table cannot be read; see error",
-        "error": error.to_string(),
+        "error": open.hidden().redact(&error.to_string()),
     });
     text_node(Some(open), format!("{text:#}\n")).passing()
 }
 
-fn describe(table: &dyn Table, read_only: Option<&str>, problem: Option<&Error>) -> Result<String> {
+fn describe(
+    table: &dyn Table,
+    read_only: Option<&str>,
+    problem: Option<&Error>,
+    hidden: &HiddenColumns,
+) -> Result<String> {
     let contents = match table.contents(&Selection::Current) {
         // That may pass, and this text is kept until the next commit.
         Err(error) if error.kind() == ErrorKind::Io => return Err(error),
@@ -55,7 +65,9 @@ fn describe(table: &dyn Table, read_only: Option<&str>, problem: Option<&Error>)
     let description = table.description();
     let columns = description.schema.as_struct().fields().iter();
     let levels = contents.iter().flat_map(|contents| contents.directory_levels());
-    let properties = description.properties.iter().filter(|(name, _)| !may_be_secret(name));
+    let properties = description.properties.iter().filter(|(name, value)| {
+        !may_be_secret(name) && !hidden.are_named_in(name) && !hidden.are_named_in(value)
+    });
     let named_zone = description.time_zone().ok().map(WriterZone::Named);
     let text = json!({
         "format": description.format,
@@ -72,7 +84,7 @@ fn describe(table: &dyn Table, read_only: Option<&str>, problem: Option<&Error>)
         "properties": properties.collect::<std::collections::BTreeMap<_, _>>(),
         "writable": read_only.is_none(),
         "read_only_reason": read_only,
-        "error": contents.as_ref().err().or(problem).map(Error::to_string),
+        "error": contents.as_ref().err().or(problem).map(|it| hidden.redact(&it.to_string())),
     });
     Ok(format!("{text:#}\n"))
 }
@@ -93,14 +105,17 @@ fn may_be_secret(property: &str) -> bool {
     words.iter().any(|word| property.contains(word))
 }
 
-fn files(env: &Arc<Env>, contents: &Contents) -> Result<String> {
+fn files(env: &Arc<Env>, contents: &Contents, hidden: &HiddenColumns) -> Result<String> {
     let line = |slice: &Arc<Slice>| {
         let levels = contents.levels.iter().zip(&slice.partition);
         let partition: Vec<_> =
             levels.map(|(level, value)| level.directory(value.as_deref())).collect();
         let (file, bytes) = match &slice.base {
-            SliceFile::Stored { location, size } => (Some(location), Some(*size)),
-            SliceFile::Derived(_) => (None, None),
+            // A path may hold a hidden column's value, and a size counts its bytes.
+            SliceFile::Stored { location, size } if hidden.is_empty() => {
+                (Some(location), Some(*size))
+            }
+            _ => (None, None),
         };
         let rows = slice.rows.map_or_else(|| slice.open(env).map(|file| file.rows()), Ok)?;
         let counted = slice.dead.as_ref().and_then(|dead| dead.count());

@@ -15,17 +15,18 @@ use super::exchange::{self, ReceiptDirectory};
 use super::node::{Body, InboxArea, Node};
 use super::{NodeList, reports, text_node};
 use crate::vfs::inbox::StateDirectory;
-use crate::warehouse::{OpenTable, Warehouse};
+use crate::warehouse::{Audience, OpenTable, Warehouse};
 
 const README: &str = "README";
 /// What a table's directory lists, beside the reports.
-const NAMES: [&str; 10] = [
+const NAMES: &[&str] = &[
     README,
     "as-of",
     "changes",
     "current",
     "diff",
     "inbox",
+    "lookup",
     "read-optimized",
     "refs",
     "rejected",
@@ -78,8 +79,9 @@ impl TableTree<'_> {
                 let reports = if table.is_some() { &reports::NAMES[..] } else { &["table.json"] };
                 let properties = table.as_ref().map(|it| &it.description().properties);
                 let forms = properties.and_then(|it| listed_forms(it).ok()).unwrap_or_default();
-                let has_inbox_settings =
-                    properties.is_some_and(|it| it.keys().any(|key| key.starts_with(INBOX_PREFIX)));
+                let has_inbox_settings = properties
+                    .is_some_and(|it| it.keys().any(|key| key.starts_with(INBOX_PREFIX)))
+                    || !self.open.access().inboxes.is_empty();
                 let optional = ["outbox"]
                     .into_iter()
                     .filter(|_| table.is_some())
@@ -120,6 +122,7 @@ impl TableTree<'_> {
             "as-of" => Body::AsOf,
             "changes" | "diff" => Body::Changes { is_diff: name == "diff" },
             "inbox" => Body::Area(InboxArea::Inbox),
+            "lookup" => Body::Lookup(Default::default()),
             // Nothing can be removed from a read-only mount, so nothing could be acknowledged.
             "outbox"
                 if self.open.settings().read_only || exchange::outboxes(self.open)?.is_empty() =>
@@ -129,8 +132,9 @@ impl TableTree<'_> {
             "outbox" => Body::Outboxes,
             "receipts" => {
                 let receipts = self.state.receipts(self.open.path());
-                let body = Body::Receipts(ReceiptDirectory { receipts, is_top: true });
-                return Ok(Some(Node::new(Some(self.open), name, body).private()));
+                let audience = Audience::Senders;
+                let body = Body::Receipts(ReceiptDirectory { receipts, is_top: true, audience });
+                return Ok(Some(Node::new(Some(self.open), name, body).only_for(audience)));
             }
             "refs" => Body::Refs,
             "rejected" => Body::Area(InboxArea::Rejected),

@@ -12,6 +12,7 @@ mod mapping;
 mod page_check;
 mod pages;
 mod schema;
+mod statistics;
 mod stored_form;
 
 use std::io::Write;

@@ -315,6 +315,7 @@ impl DerivedFile for Changes {
         for (before, after) in self.from.iter().flat_map(|from| self.steps(from)) {
             (&before.id, &after.id).hash(&mut steps);
         }
+        self.table.hidden_columns().iter().for_each(|name| name.hash(&mut steps));
         format!(
             "{} {} {from}..{} by {:?} in {:x}",
             description.location,

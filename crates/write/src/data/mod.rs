@@ -23,10 +23,9 @@ use tarnfs_base::error::Result;
 use tarnfs_table::parquet_file::{self, NewFile, ROW_GROUP_BYTES, ROW_GROUP_ROWS, StoredFile};
 use tarnfs_table::{FileJob, UncommittedFiles, WriteBase, WriteRules, WrittenFile, float_signs};
 
-pub use partition::Partitioner;
+pub use partition::{Partitioner, TransformedColumn};
 
 use self::file::DataFile;
-use self::partition::TransformedColumn;
 use crate::index::Indexed;
 use crate::keys::{self, Keys};
 use crate::sort::{self, RowSorter, size_of_rows};

@@ -15,6 +15,7 @@ use std::sync::Arc;
 use arrow::array::{Array, BinaryArray, RecordBatch};
 use arrow::compute::{SortOptions, concat_batches};
 use iceberg::spec::{Datum, Literal, NestedFieldRef, PrimitiveType, SchemaRef, Type};
+use roaring::RoaringTreemap;
 
 use tarnfs_base::env::Env;
 use tarnfs_base::error::{Context, Result};
@@ -202,6 +203,28 @@ impl Index {
         }
         matches.sort_unstable_by_key(|found| (found.row, found.file, found.position));
         Ok(matches)
+    }
+
+    /// The positions of one file's rows, live or dead, that have one of some sorted keys. It gives
+    /// `None` if the file has no sound segment, and `may_build` does not allow reading it for one.
+    pub fn positions(
+        &self,
+        file: usize,
+        keys: &BinaryArray,
+        may_build: bool,
+    ) -> Result<Option<RoaringTreemap>> {
+        let Some(file) = self.files.get(file) else { return Ok(None) };
+        let (env, (location, size)) = (&*self.env, file.stored());
+        let name = self.indexed.name(location, size);
+        let segment = match Segment::at_hand(env, &name).or_else(|| Segment::cached(env, &name)) {
+            Some(segment) => segment,
+            None if may_build => self.build(file, &name)?,
+            None => return Ok(None),
+        };
+        let mut found = RoaringTreemap::new();
+        let note = |_, position, _: &[u8]| _ = found.insert(position);
+        let searched = segment.search(env, &Probes::new(keys), 0..keys.len(), note);
+        Ok(searched.ok().map(|()| found))
     }
 
     /// The segments of those files that may hold one of the keys.

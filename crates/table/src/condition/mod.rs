@@ -2,13 +2,19 @@
 //!
 //! Types are settled as it is parsed, so whatever cannot be evaluated exactly is refused then.
 
+mod bounds;
+
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, RecordBatch, Scalar, StringArray};
+use arrow::array::{
+    Array, ArrayRef, AsArray, BinaryArray, BooleanArray, Datum, RecordBatch, Scalar, StringArray,
+};
+use arrow::compute::kernels::cast_utils::string_to_datetime;
 use arrow::compute::kernels::cmp;
 use arrow::compute::{CastOptions, and_kleene, cast_with_options, is_null, not, or_kleene};
-use arrow::datatypes::{DataType, Float64Type};
+use arrow::datatypes::{DataType, Float64Type, TimeUnit};
 use chrono::DateTime;
+use chrono_tz::Tz;
 use iceberg::spec::Schema;
 use sqlparser::ast::{BinaryOperator, Expr, InTarget, UnaryOperator, Value};
 use sqlparser::dialect::DatabricksDialect;
@@ -17,12 +23,15 @@ use sqlparser::tokenizer::Token;
 
 use tarnfs_base::error::{Error, Result, bail, err};
 
+pub use self::bounds::{ColumnBounds, ColumnTest};
 use crate::parquet_file::arrow_type;
 
 /// A chain of ANDs is a tree as deep as it is long, so this also bounds the recursion.
 const MAX_BYTES: usize = 4 << 10;
 /// Holds every integer and decimal of a table exactly.
 const EXACT: DataType = DataType::Decimal256(76, 38);
+/// How many columns [`Condition::equal_to`] takes.
+const MAX_EQUALITIES: usize = 64;
 
 pub struct Condition {
     test: Test,
@@ -30,8 +39,19 @@ pub struct Condition {
     pub columns: Vec<String>,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Comparison {
+    Eq,
+    NotEq,
+    Lt,
+    LtEq,
+    Gt,
+    GtEq,
+}
+
 enum Test {
-    Compare(Operand, BinaryOperator, Operand, DataType),
+    /// Both operands are compared in the last type.
+    Compare(Operand, Comparison, Operand, DataType),
     IsNull(String),
     Not(Box<Test>),
     And(Box<Test>, Box<Test>),
@@ -40,7 +60,11 @@ enum Test {
 
 enum Operand {
     Column(String),
-    Literal(Scalar<ArrayRef>),
+    Literal {
+        value: ArrayRef,
+        /// The same value in the type of the column that it is compared with, if that holds it.
+        as_column: Option<ArrayRef>,
+    },
 }
 
 /// An operand before the other side of its comparison has given it a type.
@@ -67,6 +91,31 @@ impl Condition {
         Ok(Self { test: binder.test(&expression)?, columns: binder.columns })
     }
 
+    /// That each named column has a value, which is spelled as in a partition's name once that is
+    /// unescaped. A time with no offset is in `zone`.
+    pub fn equal_to(
+        values: &[(String, Option<String>)],
+        schema: &Schema,
+        zone: Tz,
+    ) -> Result<Self> {
+        if values.len() > MAX_EQUALITIES {
+            bail!(Limit, "at most {MAX_EQUALITIES} values can be looked up together");
+        }
+        let mut binder = ConditionBinder { schema, columns: Vec::new() };
+        let each = values.iter().map(|(name, value)| {
+            let (name, of) = binder.column(name)?;
+            match value {
+                None => Ok(Test::IsNull(name)),
+                Some(text) => equality(name.clone(), of, text, zone)
+                    .map_err(|error| error.context(format_args!("column {name}"))),
+            }
+        });
+        let each = each.collect::<Result<Vec<_>>>()?.into_iter();
+        let all = each.reduce(|a, b| Test::And(a.into(), b.into()));
+        let test = all.ok_or_else(|| err!(Invalid, "no column is named"))?;
+        Ok(Self { test, columns: binder.columns })
+    }
+
     /// Null where the condition is unknown, as SQL has it.
     pub fn evaluate(&self, rows: &RecordBatch) -> Result<BooleanArray> {
         self.test.evaluate(rows)
@@ -82,24 +131,42 @@ impl Test {
             Self::Not(test) => not(&test.evaluate(rows)?)?,
             Self::And(a, b) => and_kleene(&a.evaluate(rows)?, &b.evaluate(rows)?)?,
             Self::Or(a, b) => or_kleene(&a.evaluate(rows)?, &b.evaluate(rows)?)?,
-            Self::Compare(left, operator, right, of) => {
-                let values = |operand: &Operand| -> Result<Box<dyn arrow::array::Datum>> {
+            Self::Compare(left, comparison, right, of) => {
+                let values = |operand: &Operand| -> Result<Box<dyn Datum>> {
                     Ok(match operand {
                         Operand::Column(name) => Box::new(comparable(column(name)?, of)?),
-                        Operand::Literal(value) => Box::new(value.clone()),
+                        Operand::Literal { value, .. } => Box::new(Scalar::new(value.clone())),
                     })
                 };
-                let compare = match operator {
-                    BinaryOperator::Eq => cmp::eq,
-                    BinaryOperator::NotEq => cmp::neq,
-                    BinaryOperator::Lt => cmp::lt,
-                    BinaryOperator::LtEq => cmp::lt_eq,
-                    BinaryOperator::Gt => cmp::gt,
-                    _ => cmp::gt_eq,
-                };
-                compare(&*values(left)?, &*values(right)?)?
+                comparison.apply(&*values(left)?, &*values(right)?)?
             }
         })
+    }
+}
+
+impl Comparison {
+    fn of(operator: &BinaryOperator) -> Option<Self> {
+        Some(match operator {
+            BinaryOperator::Eq => Self::Eq,
+            BinaryOperator::NotEq => Self::NotEq,
+            BinaryOperator::Lt => Self::Lt,
+            BinaryOperator::LtEq => Self::LtEq,
+            BinaryOperator::Gt => Self::Gt,
+            BinaryOperator::GtEq => Self::GtEq,
+            _ => return None,
+        })
+    }
+
+    fn apply(self, left: &dyn Datum, right: &dyn Datum) -> Result<BooleanArray> {
+        let compare = match self {
+            Self::Eq => cmp::eq,
+            Self::NotEq => cmp::neq,
+            Self::Lt => cmp::lt,
+            Self::LtEq => cmp::lt_eq,
+            Self::Gt => cmp::gt,
+            Self::GtEq => cmp::gt_eq,
+        };
+        Ok(compare(left, right)?)
     }
 }
 
@@ -118,7 +185,8 @@ struct ConditionBinder<'a> {
 
 impl ConditionBinder<'_> {
     fn test(&mut self, expression: &Expr) -> Result<Test> {
-        use BinaryOperator::{And, Eq, Gt, GtEq, Lt, LtEq, NotEq, Or};
+        use BinaryOperator::{And, Or};
+        use Comparison::{Eq, GtEq, LtEq};
         let negated = |is_negated, test| if is_negated { Test::Not(Box::new(test)) } else { test };
         Ok(match expression {
             Expr::Nested(inner) => self.test(inner)?,
@@ -135,8 +203,8 @@ impl ConditionBinder<'_> {
             Expr::BinaryOp { left, op: Or, right } => {
                 Test::Or(self.test(left)?.into(), self.test(right)?.into())
             }
-            Expr::BinaryOp { left, op: op @ (Eq | NotEq | Lt | LtEq | Gt | GtEq), right } => {
-                self.compare(left, op.clone(), right)?
+            Expr::BinaryOp { left, op, right } if let Some(comparison) = Comparison::of(op) => {
+                self.compare(left, comparison, right)?
             }
             Expr::Between { expr, negated: is_negated, low, high } => {
                 let (low, high) = (self.compare(expr, GtEq, low)?, self.compare(expr, LtEq, high)?);
@@ -152,19 +220,24 @@ impl ConditionBinder<'_> {
         })
     }
 
+    /// A column's name as the schema spells it, and its type.
+    fn column(&mut self, name: &str) -> Result<(String, DataType)> {
+        let mut fields = self.schema.as_struct().fields().iter();
+        let exact = fields.clone().find(|field| field.name == name);
+        let found = exact.or_else(|| fields.find(|field| field.name.eq_ignore_ascii_case(name)));
+        let field = found.ok_or_else(|| err!(Invalid, "there is no column {name}"))?;
+        if !self.columns.contains(&field.name) {
+            self.columns.push(field.name.clone());
+        }
+        Ok((field.name.clone(), arrow_type(&field.field_type)?))
+    }
+
     fn term(&mut self, expression: &Expr) -> Result<Term> {
         Ok(match expression {
             Expr::Nested(inner) => self.term(inner)?,
             Expr::Identifier(name) => {
-                let fields = self.schema.as_struct().fields().iter();
-                let exact = fields.clone().find(|field| field.name == name.value);
-                let found = exact
-                    .or(fields.into_iter().find(|it| it.name.eq_ignore_ascii_case(&name.value)));
-                let field = found.ok_or_else(|| err!(Invalid, "there is no column {name}"))?;
-                if !self.columns.contains(&field.name) {
-                    self.columns.push(field.name.clone());
-                }
-                Term::Column(field.name.clone(), arrow_type(&field.field_type)?)
+                let (name, of) = self.column(&name.value)?;
+                Term::Column(name, of)
             }
             Expr::UnaryOp { op: UnaryOperator::Minus, expr } => match self.term(expr)? {
                 Term::Number(digits) => Term::Number(format!("-{digits}")),
@@ -185,34 +258,82 @@ impl ConditionBinder<'_> {
         })
     }
 
-    fn compare(&mut self, left: &Expr, operator: BinaryOperator, right: &Expr) -> Result<Test> {
+    fn compare(&mut self, left: &Expr, comparison: Comparison, right: &Expr) -> Result<Test> {
         let terms = [self.term(left)?, self.term(right)?];
         let of = common_type(&terms[0], &terms[1]).or_else(|| common_type(&terms[1], &terms[0]));
         let of = of.ok_or_else(|| err!(Invalid, "{left} cannot be compared with {right}"))?;
-        let [left, right] = terms.map(|term| {
-            let text = match term {
-                Term::Column(name, _) => return Ok(Operand::Column(name)),
-                Term::Number(text) | Term::Text(text) => text,
-                Term::Flag(flag) => flag.to_string(),
-            };
-            let is_instant = matches!(of, DataType::Timestamp(_, Some(_)));
-            if is_instant && DateTime::parse_from_rfc3339(&text).is_err() {
-                bail!(Invalid, "{text:?} needs an offset, as in '2025-01-15 10:30:00Z'");
-            }
-            let value = comparable(&(Arc::new(StringArray::from(vec![&*text])) as _), &of);
-            let value = value.ok().filter(|value| value.null_count() == 0);
-            let value =
-                value.ok_or_else(|| err!(Invalid, "{text:?} is not of its column's type"))?;
-            Ok(Operand::Literal(Scalar::new(value)))
-        });
-        Ok(Test::Compare(left?, operator, right?, of))
+        compared(terms, comparison, of)
+    }
+}
+
+/// The comparison of two terms in a type that both have.
+fn compared(terms: [Term; 2], comparison: Comparison, of: DataType) -> Result<Test> {
+    let column_type = terms.iter().find_map(|term| match term {
+        Term::Column(_, of) => Some(of.clone()),
+        _ => None,
+    });
+    let [left, right] = terms.map(|term| -> Result<Operand> {
+        let value = match term {
+            Term::Column(name, _) => return Ok(Operand::Column(name)),
+            Term::Number(text) | Term::Text(text) => literal(&text, &of)?,
+            Term::Flag(flag) => literal(&flag.to_string(), &of)?,
+        };
+        let as_column = column_type.as_ref().and_then(|to| bounds::exactly_as(&value, to));
+        Ok(Operand::Literal { value, as_column })
+    });
+    Ok(Test::Compare(left?, comparison, right?, of))
+}
+
+/// An array of one value. Bytes are spelled in hexadecimal, with or without a UUID's hyphens.
+fn literal(text: &str, of: &DataType) -> Result<ArrayRef> {
+    let mismatch = || err!(Invalid, "{text:?} is not of its column's type");
+    if matches!(of, DataType::Timestamp(_, Some(_))) && DateTime::parse_from_rfc3339(text).is_err()
+    {
+        bail!(Invalid, "{text:?} needs an offset, as in '2025-01-15 10:30:00Z'");
+    }
+    // A cast would cut what is finer than a microsecond.
+    let is_too_fine = |time: DateTime<Tz>| !time.timestamp_subsec_nanos().is_multiple_of(1000);
+    let spelled: ArrayRef = match of {
+        DataType::Timestamp(TimeUnit::Microsecond, _)
+            if string_to_datetime(&Tz::UTC, text).is_ok_and(is_too_fine) =>
+        {
+            return Err(mismatch());
+        }
+        DataType::FixedSizeBinary(_) | DataType::LargeBinary => {
+            let bytes = hex::decode(text.replace('-', "")).map_err(|_| mismatch())?;
+            Arc::new(BinaryArray::from_iter_values([bytes]))
+        }
+        _ => Arc::new(StringArray::from(vec![text])),
+    };
+    comparable(&spelled, of).ok().filter(|value| value.null_count() == 0).ok_or_else(mismatch)
+}
+
+/// That a column has the value which a text spells. The column's type says how to read the text.
+fn equality(name: String, of: DataType, text: &str, zone: Tz) -> Result<Test> {
+    let value = match &of {
+        DataType::Boolean => text.to_ascii_lowercase().parse().ok().map(Term::Flag),
+        // The float that is nearest to 0.1 is not the double that is.
+        DataType::Float32 => {
+            text.parse::<f32>().ok().map(|it| Term::Number(f64::from(it).to_string()))
+        }
+        DataType::Timestamp(_, Some(_)) => {
+            string_to_datetime(&zone, text).ok().map(|time| Term::Text(time.to_utc().to_rfc3339()))
+        }
+        _ if of.is_numeric() => text.parse::<f64>().ok().map(|_| Term::Number(text.to_owned())),
+        _ => Some(Term::Text(text.to_owned())),
+    };
+    let column = Term::Column(name, of.clone());
+    let common = value.as_ref().and_then(|value| common_type(&column, value));
+    match (value, common.or((of == DataType::LargeBinary).then_some(of))) {
+        (Some(value), Some(common)) => compared([column, value], Comparison::Eq, common),
+        _ => bail!(Invalid, "{text:?} is not of its column's type"),
     }
 }
 
 /// The type in which a column is compared with another term, if it can be.
 fn common_type(column: &Term, other: &Term) -> Option<DataType> {
     let Term::Column(_, of) = column else { return None };
-    let is_text = matches!(of, DataType::Utf8) || of.is_temporal();
+    let is_text = matches!(of, DataType::Utf8 | DataType::FixedSizeBinary(_)) || of.is_temporal();
     Some(match other {
         Term::Column(_, other) if of.is_numeric() && other.is_numeric() => {
             if of.is_floating() || other.is_floating() { DataType::Float64 } else { EXACT }
