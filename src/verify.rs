@@ -136,14 +136,14 @@ fn check_history(table: &Arc<IcebergTable>, progress: Progress) -> Result<Verifi
 
 fn check_stored(env: &Arc<Env>, file: &FileEntry) -> Result<()> {
     let (location, size) = (&file.location, env.store.head(&file.location)?.size);
-    if file.format != DataFileFormat::Parquet {
+    if file.format == DataFileFormat::Puffin {
         if size != file.size {
             bail!(Corrupt, "{location}: has {size} bytes, where the table records {}", file.size);
         }
         return file.read_vector(env).map(drop).context(location);
     }
     // A Parquet file ends in its footer, so reading that shows it whole whatever size is recorded.
-    let stored = StoredFile::open(env, location, file.size)?;
+    let stored = file.file().open(env)?;
     let rows = stored.rows();
     // Readers do not use a delete file's count, and some engines record a wrong one.
     if rows != file.rows && file.content == DataContentType::Data {

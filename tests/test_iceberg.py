@@ -127,7 +127,7 @@ def test_no_spelling_leads_out_of_the_warehouse(tarnfs, warehouse, tmp_path, rou
 
 
 @pytest.mark.parametrize("kind", ["ORC", "AVRO"])
-def test_other_file_formats_are_an_error_and_other_tables_work(tarnfs, warehouse, kind):
+def test_a_file_that_is_not_in_its_stated_format_is_an_error(tarnfs, warehouse, kind):
     for name in ("other", "t"):
         table = writer.create(warehouse / name, SCHEMA)
         append(table, [row(1)])
@@ -135,8 +135,8 @@ def test_other_file_formats_are_an_error_and_other_tables_work(tarnfs, warehouse
     rewrite_manifest(table, file_format=kind)
     mount = tarnfs.mount(warehouse)
     with pytest.raises(OSError):
-        os.listdir(mount / "t/current")
-    assert kind in mount.errors() and kind in (mount / "t/table.json").read_text()
+        (mount / "t/current.csv").read_text()
+    assert kind in mount.errors().upper() and kind in (mount / "t/table.json").read_text().upper()
     assert ids(mount / "other/current") == [1]
 
 

@@ -223,6 +223,7 @@ NEEDS = {
     "presto": ["pyspark", "presto"],
     "spark": ["pyspark", "spark-iceberg", "rest"],
     "maintenance": ["pyspark", "spark-iceberg"],
+    "orc_avro": ["pyspark", "spark-iceberg"],
     "hudi": ["pyspark", "hudi-0", "hudi-1"],
     "hudi_writes": ["pyspark", "older-pyspark", "java-8", "hudi-0.12", "hudi-0", "hudi-1"],
     "hudi_locks": ["pyspark", "hudi-1", "zookeeper", "mysql", "mysql-jdbc"],

@@ -29,6 +29,13 @@ class Table:
             shape += ["--set", f"{name.replace('__', '.').replace('_', '-')}={value}"]
         tarnfs("create", location, *shape, *flags)
 
+    @classmethod
+    def at(cls, tarnfs: Tarnfs, location: Path | str) -> "Table":
+        """One that is there already, such as a copy."""
+        table = cls.__new__(cls)
+        table.tarnfs, table.location = tarnfs, str(location)
+        return table
+
     def __call__(self, command: str, *args: Arg) -> Any:
         """Runs a command on the table, and gives its report."""
         return json.loads(self.tarnfs(command, self.location, *args, "--json"))

@@ -66,7 +66,7 @@ pub use outbox_position::{ListedFile, OutboxPosition, SnapshotMark};
 pub use partition::{Level, NULL_LEVEL, escape_level, level_value, parse_level};
 pub use remembered::{REMEMBERED_DELETES, RememberedDeletes, RememberedFile};
 pub use rules::{RowCheck, WRITE_MODE, WriteMode, WriteRules, compression};
-pub use slice::{Contents, DeadRows, DerivedFile, Slice, SliceFile};
+pub use slice::{Contents, DeadRows, DerivedFile, ForeignFile, Slice, SliceFile};
 pub use snapshot::{Counts, DropSource, Snapshot};
 pub use time::{WriterZone, snapshot_at};
 pub use upkeep::{

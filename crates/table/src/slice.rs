@@ -3,17 +3,19 @@
 use std::fs::File;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use iceberg::spec::{Literal, Schema, SchemaRef};
 use roaring::RoaringTreemap;
 
 use tarnfs_base::env::Env;
-use tarnfs_base::error::Result;
-use tarnfs_base::memory::memo_key;
-use tarnfs_base::store::Location;
+use tarnfs_base::error::{Context, Result, contain_panic};
+use tarnfs_base::memory::{Purpose, memo_key};
+use tarnfs_base::store::{Location, ObjectInfo};
 
 use crate::Level;
 use crate::parquet_file::{Mapping, StoredFile};
 
+memo_key!(StoredKey(&'a Location, u64) => ObjectInfo);
 memo_key!(DeadRowsKey(&'a str) => RoaringTreemap);
 
 /// The rows of one snapshot.
@@ -66,8 +68,46 @@ pub struct Slice {
 pub enum SliceFile {
     /// `size` is what metadata records, which may be wrong.
     Stored { location: Location, size: u64 },
+    /// A stored file of another kind, such as ORC, which becomes Parquet on first use.
+    Converted(Arc<ForeignFile>),
     /// Built on first use, such as the winning rows of a Hudi log.
     Derived(Arc<dyn DerivedFile>),
+}
+
+/// A stored file that is not Parquet, with what metadata records of it.
+pub struct ForeignFile {
+    pub location: Location,
+    pub size: u64,
+    pub rows: u64,
+    /// Writes the stored bytes as Parquet, with every row at its own position.
+    pub convert: fn(&Self, Bytes, &mut File) -> Result<()>,
+}
+
+impl ForeignFile {
+    fn stored(&self, env: &Env) -> Result<Arc<ObjectInfo>> {
+        let head = || Ok((env.store.head(&self.location)?, 2 * self.location.as_str().len()));
+        env.memory.memo(&StoredKey(&self.location, self.size), head)
+    }
+
+    pub fn modified_ms(&self, env: &Env) -> Result<i64> {
+        Ok(self.stored(env)?.modified_ms)
+    }
+
+    fn open(&self, env: &Arc<Env>) -> Result<StoredFile> {
+        /// A stripe or a block as it is decoded, and a row group as it is encoded.
+        const BYTES_PER_STORED_BYTE: u64 = 32;
+        let stored = self.stored(env)?;
+        let ObjectInfo { location, size, modified_ms } = &*stored;
+        let version = env!("CARGO_PKG_VERSION");
+        let key = format!("{location}\0({size} bytes at {modified_ms}, converted by {version})");
+        let file = env.cache.file(&key, |out| {
+            let bytes = size.saturating_mul(BYTES_PER_STORED_BYTE) as usize;
+            let _memory = env.memory.reserve(Purpose::Page, bytes);
+            let bytes = env.whole_file(&stored)?;
+            contain_panic(|| (self.convert)(self, bytes, out)).context(location)
+        })?;
+        StoredFile::cached(env, &key, file, *modified_ms)
+    }
 }
 
 pub trait DerivedFile: Send + Sync {
@@ -94,7 +134,21 @@ impl SliceFile {
     pub fn id(&self) -> String {
         match self {
             Self::Stored { location, .. } => location.to_string(),
+            Self::Converted(foreign) => foreign.location.to_string(),
             Self::Derived(derived) => derived.id(),
+        }
+    }
+
+    /// Reads its footer.
+    pub fn open(&self, env: &Arc<Env>) -> Result<StoredFile> {
+        match self {
+            Self::Stored { location, size } => StoredFile::open(env, location, *size),
+            Self::Converted(foreign) => foreign.open(env),
+            Self::Derived(derived) => {
+                let key = format!("derived\0{}\0{}", env!("CARGO_PKG_VERSION"), derived.id());
+                let file = env.cache.file(&key, |out| derived.write(out))?;
+                StoredFile::cached(env, &key, file, derived.modified_ms())
+            }
         }
     }
 }
@@ -119,21 +173,14 @@ impl Slice {
         const BYTES_PER_STORED_BYTE: u64 = 32;
         let bytes = slices.into_iter().map(|slice| match slice.base {
             SliceFile::Stored { size, .. } => size.saturating_mul(BYTES_PER_STORED_BYTE),
-            SliceFile::Derived(_) => MOST,
+            SliceFile::Converted(_) | SliceFile::Derived(_) => MOST,
         });
         bytes.fold(LEAST, u64::saturating_add).min(MOST) as usize
     }
 
     /// Reads the base file's footer.
     pub fn open(&self, env: &Arc<Env>) -> Result<StoredFile> {
-        match &self.base {
-            SliceFile::Stored { location, size } => StoredFile::open(env, location, *size),
-            SliceFile::Derived(derived) => {
-                let key = format!("derived\0{}\0{}", env!("CARGO_PKG_VERSION"), derived.id());
-                let file = env.cache.file(&key, |out| derived.write(out))?;
-                StoredFile::cached(env, &key, file, derived.modified_ms())
-            }
-        }
+        self.base.open(env)
     }
 
     pub fn dead_rows(&self, env: &Env) -> Result<Arc<RoaringTreemap>> {

@@ -150,7 +150,7 @@ impl View {
         if let Some(size) = self.env.memory.peek(&SizeKey(&name)) {
             return Ok(Some(*size));
         }
-        if matches!(slice.base, SliceFile::Derived(_))
+        if !matches!(slice.base, SliceFile::Stored { .. })
             || self.open_base(slice, name)?.plan.is_compact
         {
             return Ok(None);
@@ -162,6 +162,7 @@ impl View {
         let Some(slice) = &self.slice else { return Ok(0) };
         match &slice.base {
             SliceFile::Derived(derived) => Ok(derived.modified_ms()),
+            SliceFile::Converted(foreign) => foreign.modified_ms(&self.env),
             SliceFile::Stored { .. } => Ok(slice.open(&self.env)?.modified_ms()),
         }
     }

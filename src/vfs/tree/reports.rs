@@ -115,6 +115,9 @@ fn files(env: &Arc<Env>, contents: &Contents, hidden: &HiddenColumns) -> Result<
             SliceFile::Stored { location, size } if hidden.is_empty() => {
                 (Some(location), Some(*size))
             }
+            SliceFile::Converted(foreign) if hidden.is_empty() => {
+                (Some(&foreign.location), Some(foreign.size))
+            }
             _ => (None, None),
         };
         let rows = slice.rows.map_or_else(|| slice.open(env).map(|file| file.rows()), Ok)?;

@@ -13,7 +13,7 @@ use tarnfs_base::error::{Context, Result, bail, err};
 use tarnfs_base::memory::memo_key;
 use tarnfs_base::store::Location;
 use tarnfs_table::DeadRows;
-use tarnfs_table::parquet_file::{Mapping, RowFilter, StoredFile};
+use tarnfs_table::parquet_file::{Mapping, RowFilter};
 
 use super::equality::{self, SchemasAndSpecs};
 use crate::metadata::manifest::PATH_FIELD;
@@ -137,8 +137,8 @@ fn weighed(positions: Positions) -> (Positions, usize) {
     (positions, weight)
 }
 
-fn read_positions(env: &Arc<Env>, delete: &FileEntry) -> Result<Positions> {
-    let file = StoredFile::open(env, &delete.location, delete.size)?;
+pub(crate) fn read_positions(env: &Arc<Env>, delete: &FileEntry) -> Result<Positions> {
+    let file = delete.file().open(env)?;
     let mut found = Positions::new();
     for batch in
         file.batches(&position_schema()?, &Mapping::Name(None), &[], RowFilter::All, None)?

@@ -183,7 +183,7 @@ impl KeyReader<'_> {
         let spec = self.columns.specs.get(&file.spec_id);
         let constants = spec.map(|spec| layout::constants(&self.schema, spec, &file.partition));
         let constants = constants.unwrap_or_default();
-        let stored = StoredFile::open(self.env, &file.location, file.size)?;
+        let stored = file.file().open(self.env)?;
         if file.content == DataContentType::EqualityDeletes {
             self.check_columns(&stored, &constants).context(&file.location)?;
         }

@@ -4,13 +4,13 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
-use iceberg::spec::{DataContentType, DataFileFormat, ManifestFile, Snapshot, Struct};
+use iceberg::spec::{DataContentType, ManifestFile, Snapshot, Struct};
 use uuid::Uuid;
 
 use tarnfs_base::error::{Result, bail};
 use tarnfs_base::memory::memo_key;
 use tarnfs_base::store::Location;
-use tarnfs_table::{Contents, Slice, SliceFile, float_signs};
+use tarnfs_table::{Contents, Slice, float_signs};
 
 use super::dead::DeletedRows;
 use super::layout::{IcebergPartitionValues, SnapshotLayout};
@@ -124,7 +124,7 @@ impl IcebergTable {
         let entries = manifests.iter().flat_map(|(_, manifest)| &manifest.live);
         let (mut data, mut deletes): (Vec<_>, Vec<_>) =
             entries.partition(|entry| entry.content == DataContentType::Data);
-        data.iter().chain(&deletes).try_for_each(|entry| check_format(entry))?;
+
         for files in [&mut data, &mut deletes] {
             files.sort_by_key(|entry| (entry.sequence_number, &entry.path));
         }
@@ -214,7 +214,7 @@ impl IcebergTable {
     ) -> Result<Arc<LiveFile>> {
         let commits = deletes.iter().chain([entry]).map(|file| file.file_sequence_number);
         let slice = Slice {
-            base: SliceFile::Stored { location: entry.location.clone(), size: entry.size },
+            base: entry.file(),
             rows: Some(entry.rows),
             dead: DeletedRows::of(self, entry, &deletes, &layout.mapping),
             partition: place.levels.clone(),
@@ -224,14 +224,6 @@ impl IcebergTable {
         };
         Ok(Arc::new(LiveFile { entry: entry.clone(), deletes, slice: Arc::new(slice) }))
     }
-}
-
-fn check_format(entry: &FileEntry) -> Result<()> {
-    if entry.format != DataFileFormat::Parquet && entry.blob().is_none() {
-        let format = entry.format.to_string().to_uppercase();
-        bail!(Unsupported, "{} is an {format} file, and tarnfs reads only Parquet", entry.path);
-    }
-    Ok(())
 }
 
 /// Delete files by the data files that they can reach.

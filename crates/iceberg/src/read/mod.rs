@@ -1,5 +1,6 @@
 //! From a snapshot to its slices: which data files it has, and which of their rows are dead.
 
+pub mod convert;
 pub mod dead;
 pub mod equality;
 pub mod files;

@@ -139,12 +139,13 @@ fn as_of_follows_the_snapshot_log_through_another_engines_rollback() {
 }
 
 #[test]
-fn an_orc_file_is_an_error_that_names_it_and_earlier_snapshots_still_read() {
+fn a_file_that_is_not_the_orc_it_claims_to_be_fails_alone() {
     let table = IcebergFixture::new(FormatVersion::V2);
     let before = table.append("a", &[1]);
     table.add(0, table.file("a", &[2]).file_format(DataFileFormat::Orc)).unwrap();
-    let error = table.table().contents(&Selection::Current).err().unwrap();
-    assert_eq!(error.kind(), ErrorKind::Unsupported);
+    let contents = table.table().contents(&Selection::Current).unwrap();
+    let error = contents.slices[1].open(table.table().env()).err().unwrap();
+    assert_eq!(error.kind(), ErrorKind::Corrupt);
     assert!(error.to_string().contains("ORC"), "{error}");
     assert_eq!(table.rows_of(&table.at(before)), "1a");
 }
