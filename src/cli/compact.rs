@@ -46,7 +46,7 @@ pub fn run(args: CompactArgs) -> Result<()> {
     let head: &dyn Writable = &*head;
     let tasks = head.on_latest(|table| compaction::tasks(&**table, effort, &args.partition))?;
     if args.dry_run {
-        return list(&tasks, &args.report);
+        return list(&tasks, "compact", &args.report);
     }
     if args.schedule {
         let planned = compaction::schedule(head, &tasks)?;
@@ -95,7 +95,8 @@ fn compact(head: &dyn Writable, tasks: Vec<CompactionTask>, only: &[Filter]) -> 
     Ok(done)
 }
 
-fn list(tasks: &[CompactionTask], report: &ReportArgs) -> Result<()> {
+/// Prints what a command would do to the files of some tasks.
+pub(super) fn list(tasks: &[CompactionTask], verb: &str, report: &ReportArgs) -> Result<()> {
     let fact = |task: &CompactionTask| json!({ "partition": task.partition, "files": task.files.len(), "bytes": task.bytes() });
     let line = |task: &CompactionTask| {
         let place = if task.partition.is_empty() {
@@ -104,13 +105,13 @@ fn list(tasks: &[CompactionTask], report: &ReportArgs) -> Result<()> {
             format!(" in {}", task.partition)
         };
         format!(
-            "would compact {} ({}){place}",
+            "would {verb} {} ({}){place}",
             count(task.files.len(), "file"),
             ByteSize(task.bytes())
         )
     };
     let lines: Vec<_> = tasks.iter().map(line).collect();
-    let text = if lines.is_empty() { "nothing to compact".to_owned() } else { lines.join("\n") };
+    let text = if lines.is_empty() { format!("nothing to {verb}") } else { lines.join("\n") };
     let facts = json!({ "tasks": tasks.iter().map(fact).collect::<Vec<_>>() });
     report.print(&Planned { dry_run: true, facts }, &text)
 }

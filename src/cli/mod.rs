@@ -29,6 +29,7 @@ mod row_history;
 mod status;
 mod tag;
 mod target;
+mod tier;
 mod unmount;
 mod verify;
 
@@ -88,6 +89,8 @@ enum Command {
     Tag(tag::TagArgs),
     /// Commit a new snapshot with the rows of an earlier one; history stays
     Rollback(rollback::RollbackArgs),
+    /// Move an Iceberg table's older date partitions to cold storage, now
+    Tier(tier::TierArgs),
     /// Merge small files and rewrite those with deleted rows, now
     Compact(compact::CompactArgs),
     /// Remove old snapshots and the files that only they need, now
@@ -124,6 +127,7 @@ pub fn main() -> ExitCode {
         Command::Alter(args) => alter::run(args),
         Command::Tag(args) => tag::run(args),
         Command::Rollback(args) => rollback::run(args),
+        Command::Tier(args) => tier::run(args),
         Command::Compact(args) => compact::run(args),
         Command::Expire(args) => expire::run(args),
         Command::Verify(args) => verify::run(args),

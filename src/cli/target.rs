@@ -40,7 +40,7 @@ pub struct EnvArgs {
     /// The most memory that tarnfs may use
     #[arg(long, value_name = "SIZE", default_value = "1GiB")]
     pub memory_limit: ByteSize,
-    /// A local directory outside the warehouse whose files tables may name
+    /// A directory whose files tables may name: outside the warehouse, or in another kind of store
     #[arg(long, value_name = "DIR")]
     pub allow_path: Vec<PathBuf>,
 }
@@ -92,7 +92,10 @@ impl EnvArgs {
                 .iter()
                 .map(PathBuf::as_path)
                 .chain(warehouse)
-                .map(std::path::absolute)
+                .map(|path| match path.to_str().is_some_and(|text| text.contains("://")) {
+                    true => Ok(path.to_owned()),
+                    false => std::path::absolute(path),
+                })
                 .collect::<Result<_, _>>()?,
             threads: Env::threads_within(self.memory_limit.as_u64() as usize),
         }))

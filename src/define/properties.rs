@@ -12,7 +12,9 @@ use tarnfs_iceberg::check_metrics_properties;
 use tarnfs_input::{
     AUTO_ADD, INBOX_KEYS, INBOX_PREFIX, InboxSettings, SOURCE_POSITION, SOURCE_TABLES,
 };
-use tarnfs_table::policy::{ENABLED, MaintenancePolicy};
+use tarnfs_table::policy::{
+    self, ENABLED, MaintenancePolicy, TIER_AFTER, TIER_LOCATION, TierPolicy,
+};
 use tarnfs_table::{
     DIALECT_KEYS, Description, FileFormat, ORDERING, TableDefinition, WRITE_MODE, WriteMode,
     compression,
@@ -46,6 +48,8 @@ const OURS: &[&str] = &[
     "tarnfs.orphan-age",
     AUTO_ADD,
     SOURCE_TABLES,
+    TIER_AFTER,
+    TIER_LOCATION,
     "tarnfs.time-zone",
     WRITE_MODE,
     WRITERS_TAKE_TURNS,
@@ -124,6 +128,8 @@ fn check_values(values: &BTreeMap<String, String>) -> Result<()> {
     TextStyle::line_end_of(&SettingGroup::new(values, vec!["tarnfs.".to_owned()]))?;
     listed_forms(values)?;
     let read = Properties::new(values);
+    TierPolicy::read(values)?;
+    policy::directory(&read, tarnfs_iceberg::DATA_PATH)?;
     WriteMode::read(&read)?;
     compression(&read)?;
     read.flag(ENABLED)?;

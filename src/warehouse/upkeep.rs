@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tarnfs_base::error::{ErrorKind, Result, contain_bug};
-use tarnfs_table::policy::MaintenancePolicy;
+use tarnfs_table::policy::{MaintenancePolicy, TierPolicy};
 use tarnfs_table::{Compacted, CompactionPace, RetentionOverrides, Writable, WriteBase};
 use tarnfs_write::compaction::{self, CompactionTask, Effort};
 
@@ -23,6 +23,8 @@ const QUIET: Duration = Duration::from_secs(15);
 const LONGEST_POLL_PAUSE: Duration = Duration::from_mins(15);
 /// Each expiry writes a metadata file, so snapshots go in batches.
 const EXPIRY_INTERVAL: Duration = Duration::from_mins(1);
+/// Late rows of a cold partition collect for this long, and are then moved together.
+const TIER_INTERVAL: Duration = Duration::from_mins(10);
 const FIRST_SWEEP: Duration = Duration::from_hours(1);
 const SWEEP_INTERVAL: Duration = Duration::from_hours(24);
 /// The pause after a failure, or after finding another mount at work, doubles up to the limit.
@@ -45,6 +47,7 @@ pub(super) struct UpkeepState {
     /// When to look at that version again, since time alone makes snapshots expire.
     survey_at: Instant,
     expiry_at: Instant,
+    tier_at: Instant,
     sweep_at: Instant,
     changed_since_sweep: bool,
     /// When to ask the store for a newer version.
@@ -65,6 +68,7 @@ impl UpkeepState {
             settled: None,
             survey_at: now,
             expiry_at: now,
+            tier_at: now,
             sweep_at: now + FIRST_SWEEP,
             changed_since_sweep: false,
             poll_at: now + QUIET,
@@ -188,12 +192,17 @@ impl UpkeepState {
             work => work?,
         };
         let expires = work.expires && now >= self.expiry_at;
-        if !work.tasks.is_empty() || expires || sweeps {
+        let tiers = (now >= self.tier_at || quiet && self.settled != looked_at)
+            && self.has_files_to_tier(visit, &*table);
+        if !work.tasks.is_empty() || tiers || expires || sweeps {
             // Taking the lease of a table that has been removed would make its directory again.
             if !MaintenancePolicy::is_enabled(&visit.head.latest()?.description().properties) {
                 return Ok(UpkeepOutcome::Done);
             }
-            let job = || self.work(visit, effort, expires, sweeps);
+            let job = || {
+                let tiered = if tiers { self.tier(visit) } else { Ok(()) };
+                tiered.and(self.work(visit, effort, expires, sweeps))
+            };
             if lease::with_lease(table.env(), &table.private_root(), job)?.is_none() {
                 return Ok(UpkeepOutcome::Taken);
             }
@@ -204,6 +213,37 @@ impl UpkeepState {
         self.settled = looked_at;
         self.survey_at = if self.expiry_at > now { self.expiry_at } else { now + QUIET };
         Ok(UpkeepOutcome::Done)
+    }
+
+    /// A table that cannot be tiered is reported, and its other upkeep goes on.
+    fn has_files_to_tier(&mut self, visit: &UpkeepVisit, table: &dyn WriteBase) -> bool {
+        let files = match TierPolicy::read(&table.description().properties) {
+            Ok(None) => return false,
+            policy => policy.and_then(|_| table.files_to_tier()),
+        };
+        let report =
+            |error| visit.warehouse.report(&format!("tiering {}", visit.open.name()), &error);
+        let has_files = files.map_err(report).is_ok_and(|files| !files.is_empty());
+        if !has_files {
+            self.tier_at = Instant::now() + TIER_INTERVAL;
+        }
+        has_files
+    }
+
+    /// Moves a round of files. If more are due, the next round follows at once.
+    fn tier(&mut self, visit: &UpkeepVisit) -> Result<()> {
+        self.tier_at = Instant::now() + TIER_INTERVAL;
+        let tasks =
+            visit.head.on_latest(|it| compaction::tasks_for(&**it, &it.files_to_tier()?))?;
+        let is_more_than_a_round =
+            tasks.iter().map(CompactionTask::bytes).sum::<u64>() > ROUND_BYTES;
+        let mut done = Compacted::default();
+        let result = visit.rewrite(tasks, &mut done);
+        visit.count("tiered_bytes_total", done.bytes_added);
+        if is_more_than_a_round && result.is_ok() {
+            self.tier_at = Instant::now();
+        }
+        result
     }
 
     /// One job's failure, such as a damaged file or a full disk, does not hold up the others.
@@ -261,13 +301,24 @@ impl UpkeepVisit<'_> {
     }
 
     fn compact(&self, effort: Effort) -> Result<()> {
+        let tasks = self.head.on_latest(|table| compaction::tasks(&**table, effort, &[]))?;
+        let mut done = Compacted::default();
+        let result = self.rewrite(tasks, &mut done);
+        self.count("compactions_total", done.commits);
+        self.count("compactions_abandoned_total", done.abandoned as u64);
+        self.count("compacted_files_total", done.files_removed as u64);
+        self.count("compacted_bytes_total", done.bytes_removed);
+        result
+    }
+
+    /// Runs as many of some tasks as fit in a round.
+    fn rewrite(&self, tasks: Vec<CompactionTask>, done: &mut Compacted) -> Result<()> {
         let mut bytes = 0;
         let fits = |task: &CompactionTask| {
             let before = bytes;
             bytes += task.bytes();
             before < ROUND_BYTES
         };
-        let tasks = self.head.on_latest(|table| compaction::tasks(&**table, effort, &[]))?;
         let tasks = tasks.into_iter().take_while(fits).collect();
         let proceed = || {
             if self.open.is_committing() {
@@ -275,14 +326,8 @@ impl UpkeepVisit<'_> {
             }
             self.warehouse.schedule.check_running()
         };
-        let mut done = Compacted::default();
         let pace = CompactionPace { yields: true, proceed: &proceed, ..CompactionPace::FULL };
-        let result = compaction::compact(self.head, tasks, &pace, &mut done);
-        self.count("compactions_total", done.commits);
-        self.count("compactions_abandoned_total", done.abandoned as u64);
-        self.count("compacted_files_total", done.files_removed as u64);
-        self.count("compacted_bytes_total", done.bytes_removed);
-        result
+        compaction::compact(self.head, tasks, &pace, done)
     }
 
     fn expire(&self) -> Result<()> {

@@ -157,6 +157,7 @@ RECIPES: dict[str, tuple[Callable[[Path, list[str]], None], list[str]]] = {
     # The metastore cannot create its tables through a later driver.
     "mysql-jdbc": (maven, ["mysql:mysql-connector-java:5.1.49"]),
     "spark-iceberg": (maven, [f"org.apache.iceberg:iceberg-spark-runtime-3.5_2.12:{ICEBERG}"]),
+    "iceberg-aws": (maven, [f"org.apache.iceberg:iceberg-aws-bundle:{ICEBERG}"]),
     "hudi-0": (maven, ["org.apache.hudi:hudi-spark3.5-bundle_2.12:0.15.0"]),
     "hudi-1": (maven, ["org.apache.hudi:hudi-spark3.5-bundle_2.12:1.1.1"]),
     "spark-delta": (maven, ["io.delta:delta-spark_2.12:3.3.2"]),
@@ -223,6 +224,7 @@ NEEDS = {
     "presto": ["pyspark", "presto"],
     "spark": ["pyspark", "spark-iceberg", "rest"],
     "maintenance": ["pyspark", "spark-iceberg"],
+    "tier": ["pyspark", "spark-iceberg", "iceberg-aws"],
     "orc_avro": ["pyspark", "spark-iceberg"],
     "hudi": ["pyspark", "hudi-0", "hudi-1"],
     "hudi_writes": ["pyspark", "older-pyspark", "java-8", "hudi-0.12", "hudi-0", "hudi-1"],

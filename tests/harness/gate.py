@@ -1,6 +1,7 @@
 """A relay on loopback, in front of a store, that can hold back or refuse chosen requests."""
 
 import contextlib
+import itertools
 import re
 import socket
 import threading
@@ -17,12 +18,17 @@ class Gate:
         self.pattern: re.Pattern[bytes] | None = None
         self.action = "request"
         self.status = b""
+        self.matches = itertools.count()
         self.opened = threading.Event()
         # Set once a request or a reply is being held.
         self.met = threading.Event()
         threading.Thread(target=self._accept, daemon=True).start()
 
-    def stall(self, pattern: bytes, what: Literal["request", "reply"] = "request") -> None:
+    def stall(
+        self, pattern: bytes, what: Literal["request", "reply"] = "request", after: int = 0
+    ) -> None:
+        """The first `after` requests that match are let through."""
+        self.matches = itertools.count(-after)
         self.opened.clear()
         self.met.clear()
         self.action, self.pattern = what, re.compile(pattern)
@@ -35,7 +41,7 @@ class Gate:
         self.action, self.status, self.pattern = "answer", status, re.compile(pattern)
 
     def open(self) -> None:
-        self.pattern = None
+        self.pattern, self.matches = None, itertools.count()
         self.opened.set()
 
     def close(self) -> None:
@@ -56,7 +62,7 @@ class Gate:
         """One direction of a connection. `held` passes from a request to its reply."""
         with contextlib.suppress(OSError):
             while data := source.recv(1 << 16):
-                if (pattern := self.pattern) and pattern.match(data):
+                if (pattern := self.pattern) and pattern.match(data) and next(self.matches) >= 0:
                     if self.action == "answer":
                         headers = b"Content-Length: 0\r\nConnection: close\r\n\r\n"
                         source.sendall(b"HTTP/1.1 %s\r\n%s" % (self.status, headers))

@@ -52,7 +52,8 @@ def read_views(directory: Path) -> pa.Table:
 
 def metadata_file(table: Path | str, minio: Minio | None = None) -> str:
     """The newest metadata file of a table in the Hadoop layout."""
-    filesystem = minio.filesystem() if minio else pyarrow.fs.LocalFileSystem()
+    in_bucket = str(table).startswith("s3://")
+    filesystem = minio.filesystem() if minio and in_bucket else pyarrow.fs.LocalFileSystem()
     selector = pyarrow.fs.FileSelector(f"{str(table).removeprefix('s3://')}/metadata")
     names = (file.base_name for file in filesystem.get_file_info(selector))
     versions = (re.fullmatch(r"v(\d+)\.metadata\.json", name) for name in names)

@@ -34,7 +34,7 @@ pub struct Env {
     /// These stand over the table's own properties, and are never stored.
     pub table_settings: BTreeMap<String, String>,
     pub metrics: Arc<Metrics>,
-    /// The local directories whose files a table's metadata may name.
+    /// The directories, as paths or URLs, whose files a table's metadata may name.
     pub allowed_paths: Vec<PathBuf>,
     /// With one, all work runs on the calling thread, in order.
     pub threads: usize,
@@ -122,8 +122,15 @@ impl Env {
     /// read, through the mount, a local file outside the warehouse.
     pub fn check_named(&self, named: &Location, table: &Location) -> Result<()> {
         let Some(path) = named.local() else {
-            if named.scheme() != table.scheme() {
-                bail!(Unsupported, "the table names {named}, which is in another kind of store");
+            let mut allowed =
+                self.allowed_paths.iter().filter_map(|root| Location::parse(root.to_str()?).ok());
+            if named.scheme() != table.scheme()
+                && !allowed.any(|root| named.relative_to(&root).is_some())
+            {
+                bail!(
+                    Unsupported,
+                    "the table names {named}, which is in another kind of store; pass --allow-path with its directory to read it"
+                );
             }
             return Ok(());
         };

@@ -36,6 +36,7 @@ use tarnfs_table::{
 
 pub use head::TableHead;
 pub use metadata::entry::FileEntry;
+pub use metadata::placement::DATA_PATH;
 pub use read::files::{LiveFile, SnapshotFiles};
 pub use write::column_metrics::check_metrics_properties;
 pub use write::stage::{AddedFile, SnapshotUpdate};
@@ -260,8 +261,8 @@ fn unwritable(version: &MetadataVersion, moved: bool) -> Option<String> {
         "Iceberg format version 1 has no row-level deletes; set format-version to 2 with the engine \
          that owns the table"
     } else if moved {
-        "it was moved or copied, and its manifests still name the old place; copy its rows with \
-         `tarnfs create --from`"
+        "it was moved or copied, and its manifests still name the old place; run `tarnfs \
+         relocate` on its directory"
     } else if version.altered {
         "its metadata breaks the rules of its format version, so tarnfs cannot write it back as it \
          is; copy its rows with `tarnfs create --from`"

@@ -7,10 +7,13 @@ use std::time::Duration;
 
 use tarnfs_base::error::{Result, bail};
 use tarnfs_base::properties::{Properties, PropertyMap};
+use tarnfs_base::store::Location;
 
 pub const ENABLED: &str = "tarnfs.maintenance";
 pub const MAX_AGE: &str = "history.expire.max-snapshot-age-ms";
 pub const MIN_SNAPSHOTS: &str = "history.expire.min-snapshots-to-keep";
+pub const TIER_AFTER: &str = "tarnfs.tier.after";
+pub const TIER_LOCATION: &str = "tarnfs.tier.location";
 pub const TARGET_FILE_BYTES: &str = "write.target-file-size-bytes";
 pub const DAY: Duration = Duration::from_hours(24);
 
@@ -28,6 +31,31 @@ pub struct MaintenancePolicy {
     pub min_files: usize,
     /// The share of dead rows at which a file is rewritten.
     pub dead_ratio: f64,
+}
+
+/// Where a table's older date partitions are kept, and from what age.
+#[derive(Clone, Debug)]
+pub struct TierPolicy {
+    pub location: Location,
+    pub after: Duration,
+}
+
+impl TierPolicy {
+    /// `None` unless both of its properties are set.
+    pub fn read(properties: &dyn PropertyMap) -> Result<Option<Self>> {
+        let read = Properties::new(properties);
+        let (location, after) = (directory(&read, TIER_LOCATION)?, read.duration(TIER_AFTER)?);
+        Ok(location.zip(after).map(|(location, after)| Self { location, after }))
+    }
+}
+
+/// The directory that a property names. A relative path would differ from one process to the next.
+pub fn directory(properties: &Properties, key: &str) -> Result<Option<Location>> {
+    let is_absolute = |text: &str| text.starts_with('/') || text.contains(":/");
+    // This comes first, since its message leaves out a password and the other would show it.
+    let location = properties.get(key, "", |text| Some(Location::parse(text)))?.transpose()?;
+    properties.get(key, "a URL or an absolute path", |text| is_absolute(text).then_some(()))?;
+    Ok(location)
 }
 
 impl MaintenancePolicy {

@@ -133,6 +133,9 @@ pub trait WriteBase: Table {
 
     fn remembered_deletes(&self) -> Result<RememberedDeletes>;
 
+    /// The deletes that were remembered once a snapshot had been committed.
+    fn remembered_deletes_at(&self, snapshot: &Snapshot) -> Result<RememberedDeletes>;
+
     /// The directory that holds `_tarnfs/`, where the format's readers will not take it for data.
     fn private_root(&self) -> Location {
         self.description().location.clone()
@@ -140,6 +143,20 @@ pub trait WriteBase: Table {
 
     /// Names a new data file of a partition, for rows of `schema`.
     fn new_file(&self, partition: &Struct, schema: &SchemaRef) -> Result<NewFile>;
+
+    /// Names a new data file in cold storage, if the table has that and the partition belongs there.
+    fn new_cold_file(&self, _partition: &Struct) -> Result<Option<NewFile>> {
+        Ok(None)
+    }
+
+    /// The live files that belong in cold storage, and are not there yet.
+    fn files_to_tier(&self) -> Result<Vec<Arc<dyn TableFile>>> {
+        bail!(
+            Unsupported,
+            "only an Iceberg table has cold storage, since Hudi and Delta look after files only \
+             beneath the table's own directory; `tarnfs create --from` makes an Iceberg copy"
+        )
+    }
 
     /// Makes this version durable, before a commit that was found in it is acknowledged.
     fn sync(&self) -> Result<()>;

@@ -57,7 +57,9 @@ pub fn rewrite(
     pace: &CompactionPace,
 ) -> Result<Rewritten> {
     let schema = stored_rows::with_lineage(&*base.rules()?, schema)?;
-    let layout = Arc::new(FileLayout::new(base, &Keys::new(&**base, &schema)?)?);
+    let mut layout = FileLayout::new(base, &Keys::new(&**base, &schema)?)?;
+    layout.may_go_cold = true;
+    let layout = Arc::new(layout);
     at_pace(pace, || {
         let rows = merged(base.env(), &layout, &schema, inputs, None, pace.proceed)?;
         let mut origins = base.env().cache.scratch()?;

@@ -48,9 +48,7 @@ impl DeltaTable {
         let (returning, now_ms) = (only_in(&then, &now), self.env.clock.now_ms());
         self.check_rows(&returning)?;
         let mut commit = NewCommit::new(self, "RESTORE");
-        let note = self.versions[..=place].iter().rev().find_map(|version| version.note.as_ref());
-        commit.note.commit.remembered_deletes =
-            note.map(|it| it.commit.remembered_deletes.clone()).unwrap_or_default();
+        commit.note.commit.remembered_deletes = self.remembered_deletes_at(target)?;
         commit.note.commit.restores = Some(target.id.clone());
         commit
             .file_actions

@@ -186,6 +186,12 @@ impl WriteBase for DeltaTable {
         Ok(self.note.commit.remembered_deletes.clone())
     }
 
+    fn remembered_deletes_at(&self, snapshot: &Snapshot) -> Result<RememberedDeletes> {
+        let so_far = &self.versions[..=self.place_of(&snapshot.id)?];
+        let note = so_far.iter().rev().find_map(|version| version.note.as_ref());
+        Ok(note.map(|it| it.commit.remembered_deletes.clone()).unwrap_or_default())
+    }
+
     fn new_file(&self, partition: &Struct, schema: &SchemaRef) -> Result<NewFile> {
         let form = DeltaForm::new(&self.definition_for(schema)?.columns, schema)?;
         let is_feed = schema.field_by_id(CHANGE_TYPE).is_some();

@@ -97,7 +97,7 @@ fn only_in<'a>(version: &'a LiveGroups, other: &LiveGroups) -> Vec<&'a Arc<LiveG
 
 impl HudiTable {
     /// The deletes that were remembered once the write of a rank had completed.
-    pub(super) fn remembered_at(&self, rank: usize) -> tarnfs_table::RememberedDeletes {
+    pub(crate) fn remembered_at(&self, rank: usize) -> tarnfs_table::RememberedDeletes {
         let note = self.commits.iter().take(rank + 1).rev().find_map(|commit| commit.note());
         note.map(|note| note.remembered_deletes.clone()).unwrap_or_default()
     }

@@ -185,6 +185,10 @@ impl WriteBase for HudiTable {
             .clone())
     }
 
+    fn remembered_deletes_at(&self, snapshot: &Snapshot) -> Result<RememberedDeletes> {
+        Ok(self.remembered_at(self.rank_of(&snapshot.id)?))
+    }
+
     fn private_root(&self) -> Location {
         self.root().join(".hoodie")
     }

@@ -6,5 +6,6 @@ pub mod manifest;
 pub mod manifest_list;
 pub mod partition;
 pub mod paths;
+pub mod placement;
 pub mod puffin;
 pub mod remembered;

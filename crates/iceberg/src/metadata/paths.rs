@@ -57,42 +57,42 @@ impl<'a> RecordedPath<'a> {
 }
 
 impl IcebergTable {
-    /// Where a file that metadata names really is. A copied table's paths lead into the copy.
+    /// Where a file that metadata names really is, if the table may name it.
     pub fn resolve(&self, recorded: &str) -> Result<Location> {
         self.env.store.note_spelling(recorded);
+        let location = self.locate(recorded)?;
+        self.check_named(&location).map(|()| location)
+    }
+
+    /// The place that a recorded path stands for. A copied table's paths lead into the copy.
+    pub(crate) fn locate(&self, recorded: &str) -> Result<Location> {
         let mut roots = [self.metadata().location()].into_iter().chain(self.written_at.as_deref());
         let inside =
             roots.find_map(|root| RecordedPath::new(recorded).beneath(RecordedPath::new(root)));
-        let location = match inside {
-            Some(rest) => self.root.join(rest),
-            None => Location::parse(recorded)?,
-        };
-        self.env.check_named(&location, &self.root)?;
-        Ok(location)
+        inside.map_or_else(|| Location::parse(recorded), |rest| Ok(self.root.join(rest)))
     }
 
     /// How metadata should spell a location: as it spells the table's own.
     pub fn recorded(&self, location: &Location) -> String {
         match location.relative_to(&self.root) {
             Some(rest) => format!("{}/{rest}", self.metadata().location()),
-            None => location.to_string(),
+            None => self.recorded_outside(location),
         }
     }
 
-    /// Where a new data or delete file of a partition goes.
-    pub fn data_location(&self, spec: &PartitionSpec, partition: &Struct, name: &str) -> Location {
+    /// The directory levels of a partition's new files.
+    pub(crate) fn partition_path(&self, spec: &PartitionSpec, partition: &Struct) -> String {
         // Nobody reads values back from these names, and engines disagree about escapes in them.
         let plain = |text: &str| -> String {
             let safe =
                 |c: char| if c.is_ascii_alphanumeric() || "-.".contains(c) { c } else { '_' };
             text.chars().take(NAME_PART_CHARACTERS).map(safe).collect()
         };
-        let mut location = self.root.join("data");
-        for (field, value) in self.spell_partition(spec, partition).unwrap_or_default() {
-            let value = plain(value.as_deref().unwrap_or("null"));
-            location = location.join(&format!("{}={value}", plain(&field)));
-        }
-        location.join(name)
+        let levels = self.spell_partition(spec, partition).unwrap_or_default().into_iter();
+        let level = |(field, value): (String, Option<String>)| {
+            format!("{}={}/", plain(&field), plain(value.as_deref().unwrap_or("null")))
+        };
+        levels.map(level).collect()
     }
 
     pub(crate) fn metadata_location(&self, name: &str) -> Location {

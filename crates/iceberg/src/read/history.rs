@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use iceberg::spec::{SnapshotLog, TableMetadata};
 
+use tarnfs_base::error::{Result, err};
 use tarnfs_table::{ColumnChange, Snapshot};
 
 use crate::IcebergTable;
@@ -21,6 +22,11 @@ impl IcebergTable {
     pub(crate) fn history(&self) -> &SnapshotHistory {
         self.history.get_or_init(|| SnapshotHistory::new(self.metadata()))
     }
+}
+
+pub(crate) fn iceberg_id(snapshot: &Snapshot) -> Result<i64> {
+    let id = &snapshot.id;
+    id.parse().map_err(|_| err!(Corrupt, "{id:?} is not an Iceberg snapshot id"))
 }
 
 impl SnapshotHistory {

@@ -3,11 +3,12 @@
 use iceberg::TableUpdate;
 use iceberg::spec::{NestedFieldRef, SnapshotReference, SnapshotRetention};
 
-use tarnfs_base::error::{Result, bail, err};
+use tarnfs_base::error::{Result, bail};
 use tarnfs_table::tags::{self, find};
 use tarnfs_table::{Selection, Snapshot, Table, earlier_self};
 
 use crate::TableHead;
+use crate::read::history::iceberg_id;
 
 pub fn tag(head: &TableHead, name: &str, snapshot: &str, force: bool) -> Result<Snapshot> {
     head.commit(|table| {
@@ -59,11 +60,4 @@ fn set_tag(name: &str, snapshot_id: i64) -> TableUpdate {
     let reference =
         SnapshotReference::new(snapshot_id, SnapshotRetention::Tag { max_ref_age_ms: None });
     TableUpdate::SetSnapshotRef { ref_name: name.to_owned(), reference }
-}
-
-fn iceberg_id(snapshot: &Snapshot) -> Result<i64> {
-    snapshot
-        .id
-        .parse()
-        .map_err(|_| err!(Corrupt, "{:?} is not an Iceberg snapshot id", snapshot.id))
 }

@@ -34,6 +34,7 @@ pub fn remove_orphans(
     policy.check_may_delete()?;
     let age = policy.safe_orphan_age(older_than);
     let mut orphans = Orphans::list(&table, env.clock.ago_ms(age))?;
+    orphans.young.clear();
     orphans.spare(&*head.refresh()?)?;
     orphans.check_versions_are_ours(&table)?;
     table.check_sole_owner()?;
@@ -48,21 +49,25 @@ pub fn remove_orphans(
     Ok([orphans.files, orphans.versions].concat())
 }
 
-struct Orphans {
-    files: Vec<Location>,
+pub(super) struct Orphans {
+    pub files: Vec<Location>,
+    /// Those that are too recent to be sure that no writer is about to commit them.
+    pub young: Vec<Location>,
     /// Metadata files, oldest first.
     versions: Vec<Location>,
     /// Metadata files, of any age, that the table's own log does not name.
     unlogged: Vec<Location>,
-    needed: ReachableFiles,
+    /// What every version that was given to [`Orphans::spare`] needs.
+    pub needed: ReachableFiles,
 }
 
 impl Orphans {
-    fn list(table: &IcebergTable, cutoff_ms: i64) -> Result<Self> {
-        let (mut files, mut versions) = (Vec::new(), Vec::new());
+    pub fn list(table: &IcebergTable, cutoff_ms: i64) -> Result<Self> {
+        let (mut files, mut versions) = (table.marked_files_outside()?, Vec::new());
         for object in table.env().store.walk(table.root())? {
             let path = object.location.relative_to(table.root()).unwrap_or_default();
-            let Some(within) = DIRECTORIES.iter().find_map(|top| path.strip_prefix(top)) else {
+            let within = DIRECTORIES.iter().find_map(|top| path.strip_prefix(top));
+            let Some(within) = within.or(table.is_marked(&object.location).then_some(path)) else {
                 continue;
             };
             let is_version =
@@ -76,16 +81,19 @@ impl Orphans {
             }
             if is_version {
                 versions.push(object);
-            } else if object.modified_ms < cutoff_ms
-                && ENDINGS.iter().any(|ending| path.ends_with(ending))
-            {
-                files.push(object.location);
+            } else if ENDINGS.iter().any(|ending| path.ends_with(ending)) {
+                files.push(object);
             }
         }
         versions.sort_by_key(version_number);
         let old = versions.iter().take_while(|version| version.modified_ms < cutoff_ms);
+        let (files, young): (Vec<_>, _) =
+            files.into_iter().partition(|it| it.modified_ms < cutoff_ms);
+        let [files, young] =
+            [files, young].map(|objects| objects.into_iter().map(|it| it.location).collect());
         Ok(Self {
             files,
+            young,
             versions: old.map(|version| version.location.clone()).collect(),
             unlogged: versions.into_iter().map(|version| version.location).collect(),
             needed: ReachableFiles::default(),
@@ -93,8 +101,8 @@ impl Orphans {
     }
 
     /// Keeps every file that this version of the table needs.
-    fn spare(&mut self, table: &IcebergTable) -> Result<()> {
-        if self.files.is_empty() && self.versions.is_empty() {
+    pub fn spare(&mut self, table: &IcebergTable) -> Result<()> {
+        if self.files.is_empty() && self.young.is_empty() && self.versions.is_empty() {
             self.unlogged.clear();
             return Ok(());
         }
@@ -113,6 +121,7 @@ impl Orphans {
         names.extend(log.filter_map(|entry| entry.metadata_file.rsplit('/').next()));
         names.insert(table.version().location.name());
         self.files.retain(|file| !names.contains(file.name()));
+        self.young.retain(|file| !names.contains(file.name()));
         self.unlogged.retain(|file| !names.contains(file.name()));
         let first_needed = self.versions.iter().position(|version| names.contains(version.name()));
         self.versions.truncate(first_needed.unwrap_or(usize::MAX));
@@ -120,7 +129,7 @@ impl Orphans {
     }
 
     /// Catalogs let two tables share a location, and each one's files look unused to the other.
-    fn check_versions_are_ours(&self, table: &IcebergTable) -> Result<()> {
+    pub fn check_versions_are_ours(&self, table: &IcebergTable) -> Result<()> {
         let check = |location| match MetadataVersion::read(table.env(), location) {
             Ok(version) if version.metadata.uuid() != table.metadata().uuid() => {
                 bail!(

@@ -82,7 +82,8 @@ impl IfMissing {
     }
 }
 
-/// Whether a file is beneath the table's own location, and not by way of a link.
+/// Whether a file is the table's to delete: beneath its own location, and not by way of a link, or
+/// elsewhere with its mark.
 pub fn is_own(table: &IcebergTable, file: &Location) -> bool {
     let root = table.root();
     let linked = |path: &Path| {
@@ -91,7 +92,10 @@ pub fn is_own(table: &IcebergTable, file: &Location) -> bool {
             .take_while(|level| Some(*level) != root.local())
             .any(Path::is_symlink)
     };
-    file.relative_to(root).is_some_and(|path| !path.is_empty()) && !file.local().is_some_and(linked)
+    match file.relative_to(root) {
+        Some(path) => !path.is_empty() && !file.local().is_some_and(linked),
+        None => table.is_marked(file),
+    }
 }
 
 /// Deletes files, asking `proceed` before each step and telling it how many are left.
@@ -103,7 +107,7 @@ pub fn delete(
     let env = table.env();
     for (step, some) in files.chunks(STEP).enumerate() {
         proceed(files.len() - step * STEP)?;
-        env.parallel_io(some.iter().collect(), |file| env.store.delete(file))?;
+        env.parallel_io(some.iter().collect(), |file| env.store.delete_with_checksum(file))?;
     }
     Ok(())
 }

@@ -38,7 +38,7 @@ const SETTLED_ROWS: u64 = 16 << 10;
 /// A file that stays holds this many times the positions of all the smaller ones together.
 const SETTLED_RATIO: u64 = 4;
 /// This ends the names of the Puffin files that tarnfs writes.
-const PUFFIN_SUFFIX: &str = "-dead.puffin";
+pub(crate) const PUFFIN_SUFFIX: &str = "-dead.puffin";
 
 /// The dead rows that one new delete file or vector gives a data file.
 struct Deletion {
@@ -174,7 +174,8 @@ impl IcebergTable {
     }
 
     fn vector_file(&self, deletion: Deletion) -> Result<(AddedFile, (Location, Bytes))> {
-        let location = self.root.join(&format!("data/{}{PUFFIN_SUFFIX}", self.env.clock.uuid()));
+        let location =
+            self.hot_location("", &format!("{}{PUFFIN_SUFFIX}", self.env.clock.uuid()))?;
         let (bytes, length) = puffin::encode_vector(&deletion.path, &deletion.positions)?;
         let mut entry =
             deletion.entry(self.recorded(&location), DataFileFormat::Puffin, bytes.len());
@@ -185,9 +186,10 @@ impl IcebergTable {
 
     fn position_file(&self, deletion: Deletion) -> Result<(AddedFile, (Location, Bytes))> {
         let name = format!("{}{OWN_SUFFIX}", self.env.clock.uuid());
-        let location = self.data_location(self.spec(deletion.spec_id)?, &deletion.partition, &name);
+        let levels = self.partition_path(self.spec(deletion.spec_id)?, &deletion.partition);
+        let location = self.hot_location(&levels, &name)?;
         let bytes = encode_positions(
-            &deletion,
+            [(&deletion.path, &deletion.positions)],
             compression(&Properties::new(self.metadata().properties()))?,
         )?;
         // Engines that predate `referenced_data_file` find the data file by whole, equal bounds.
@@ -213,7 +215,11 @@ fn is_settled(delete: &FileEntry, total: u64) -> bool {
         && (1..=delete.rows / SETTLED_RATIO).contains(&rest)
 }
 
-fn encode_positions(deletion: &Deletion, compression: Compression) -> Result<Bytes> {
+/// A position delete file for some data files, which come in order of path.
+pub(crate) fn encode_positions<'a>(
+    files: impl IntoIterator<Item = (&'a String, &'a RoaringTreemap)>,
+    compression: Compression,
+) -> Result<Bytes> {
     let schema = parquet_file::arrow_schema(&*dead::position_schema()?)?;
     let properties = parquet_file::writer_properties()
         .set_compression(compression)
@@ -221,13 +227,16 @@ fn encode_positions(deletion: &Deletion, compression: Compression) -> Result<Byt
         .set_column_dictionary_enabled("pos".into(), false)
         .set_column_encoding("pos".into(), Encoding::PLAIN);
     let mut writer = ChecksumWriter::new(Vec::new(), schema.clone(), properties)?;
-    let rows = BATCH_ROWS.min(deletion.positions.len() as usize);
-    let paths = StringArray::from_iter_values(std::iter::repeat_n(&deletion.path, rows));
-    let mut positions = deletion.positions.iter().map(|position| position as i64).peekable();
-    while positions.peek().is_some() {
-        let batch = Int64Array::from(positions.by_ref().take(rows).collect::<Vec<_>>());
-        let columns: Vec<ArrayRef> = vec![Arc::new(paths.slice(0, batch.len())), Arc::new(batch)];
-        writer.write(&RecordBatch::try_new(schema.clone(), columns)?)?;
+    for (path, positions) in files {
+        let rows = BATCH_ROWS.min(positions.len() as usize);
+        let paths = StringArray::from_iter_values(std::iter::repeat_n(path, rows));
+        let mut positions = positions.iter().map(|position| position as i64).peekable();
+        while positions.peek().is_some() {
+            let batch = Int64Array::from(positions.by_ref().take(rows).collect::<Vec<_>>());
+            let columns: Vec<ArrayRef> =
+                vec![Arc::new(paths.slice(0, batch.len())), Arc::new(batch)];
+            writer.write(&RecordBatch::try_new(schema.clone(), columns)?)?;
+        }
     }
     Ok(writer.finish()?.into())
 }

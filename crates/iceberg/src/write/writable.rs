@@ -16,12 +16,13 @@ use tarnfs_base::properties::Properties;
 use tarnfs_base::store::Location;
 use tarnfs_table::parquet_file::NewFile;
 use tarnfs_table::{
-    Change, CommitOutcome, RememberedDeletes, Slice, TableDefinition, TableFile, Transaction,
-    Writable, WriteBase, WriteMode, WriteRules, compression, key_ids,
+    Change, CommitOutcome, RememberedDeletes, Slice, Snapshot, TableDefinition, TableFile,
+    Transaction, Writable, WriteBase, WriteMode, WriteRules, compression, key_ids,
 };
 
 use super::summary;
 use crate::head::IcebergTransaction;
+use crate::read::history::iceberg_id;
 use crate::read::layout::transform_level;
 use crate::{IcebergTable, LiveFile, SnapshotUpdate, TableHead};
 
@@ -162,10 +163,21 @@ impl WriteBase for IcebergTable {
         self.remembered_at(None)
     }
 
+    fn remembered_deletes_at(&self, snapshot: &Snapshot) -> Result<RememberedDeletes> {
+        self.remembered_at(Some(iceberg_id(snapshot)?))
+    }
+
     fn new_file(&self, partition: &Struct, _: &SchemaRef) -> Result<NewFile> {
-        let name = format!("{}.parquet", self.env.clock.uuid().simple());
-        let spec = self.metadata().default_partition_spec();
-        Ok(NewFile { location: self.data_location(spec, partition, &name), form: None })
+        let levels = self.partition_path(self.metadata().default_partition_spec(), partition);
+        Ok(NewFile { location: self.hot_location(&levels, &self.new_file_name())?, form: None })
+    }
+
+    fn new_cold_file(&self, partition: &Struct) -> Result<Option<NewFile>> {
+        Ok(self.cold_location(partition)?.map(|location| NewFile { location, form: None }))
+    }
+
+    fn files_to_tier(&self) -> Result<Vec<Arc<dyn TableFile>>> {
+        Ok(self.misplaced_files()?.into_iter().map(|file| file as _).collect())
     }
 
     fn sync(&self) -> Result<()> {

@@ -23,7 +23,7 @@ use tarnfs_table::{
     WriteMode,
 };
 
-pub use select::{CompactionTask, Effort, tasks};
+pub use select::{CompactionTask, Effort, tasks, tasks_for};
 
 use crate::rewrite::Rewritten;
 

@@ -131,6 +131,26 @@ pub fn tasks(
     Ok(tasks)
 }
 
+/// The tasks that write all of some units again, however tidy they are.
+pub fn tasks_for(
+    table: &dyn WriteBase,
+    units: &[Arc<dyn TableFile>],
+) -> Result<Vec<CompactionTask>> {
+    let (policy, rules) = (table.policy()?, table.rules()?);
+    let selector = Selector { policy: &policy, effort: Effort::Thorough, touched_bytes: 0 };
+    let mut tasks = Vec::new();
+    for group in partitions::group(units) {
+        let facts: Vec<_> = group.iter().map(|it| FileFacts::of(table, &rules, &**it)).collect();
+        let partition = partitions::path(&table.partition_levels(&*group[0])?);
+        tasks.extend(selector.pack(&facts, 0..group.len()).into_iter().map(|chosen| {
+            let files = chosen.iter().map(|&index| group[index].clone()).collect();
+            CompactionTask { partition: partition.clone(), files, only_merges: false }
+        }));
+    }
+    tasks.sort_by(|a, b| a.partition.cmp(&b.partition));
+    Ok(tasks)
+}
+
 struct Selector<'a> {
     policy: &'a MaintenancePolicy,
     effort: Effort,

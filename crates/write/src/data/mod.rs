@@ -46,6 +46,8 @@ pub struct FileLayout {
     order_id: String,
     /// Whether rows in order of key are in the layout's order.
     pub follows_key: bool,
+    /// Whether the files of old partitions go to cold storage. A drop's own rows never do.
+    pub may_go_cold: bool,
     /// With the place of each of its columns in `schema`.
     indexed: Option<(Indexed, Vec<usize>)>,
     group_bytes: usize,
@@ -88,6 +90,7 @@ impl FileLayout {
             order_id: format!("spec {}{}", spec.spec_id(), spelled.collect::<String>()),
             partitioner,
             follows_key,
+            may_go_cold: false,
             indexed: indexed.map(|indexed| (indexed, keys.key_and_ordering())),
             // A file ends between row groups, so a small target needs small ones.
             group_bytes: ROW_GROUP_BYTES
@@ -263,7 +266,11 @@ impl<'a> DataWriter<'a> {
     }
 
     fn new_file(&mut self, partition: &Struct) -> Result<NewFile> {
-        let by_table = || self.layout.table.new_file(partition, &self.layout.schema);
+        let FileLayout { table, schema, may_go_cold, .. } = self.layout;
+        let by_table = || {
+            let cold = if *may_go_cold { table.new_cold_file(partition)? } else { None };
+            cold.map_or_else(|| table.new_file(partition, schema), Ok)
+        };
         let new = self.namer.map_or_else(by_table, |namer| namer())?;
         self.uncommitted.add(new.location.clone());
         Ok(new)
