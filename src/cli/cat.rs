@@ -11,7 +11,9 @@ use iceberg::spec::{Schema, SchemaRef};
 use tarnfs_base::env::Env;
 use tarnfs_base::error::{Context, Result, bail, err};
 use tarnfs_table::parquet_file::{self, Batches};
-use tarnfs_table::{Condition, Contents, Selection, Snapshot, Table, scan, snapshot_at};
+use tarnfs_table::{
+    Condition, Contents, Selection, Snapshot, Table, named_snapshot, scan, snapshot_at,
+};
 use tarnfs_view::Changes;
 use tarnfs_view::render::{self, Form, TextStyle};
 
@@ -23,7 +25,7 @@ use crate::warehouse::OpenTable;
 pub struct CatArgs {
     #[command(flatten)]
     target: TableArgs,
-    /// A snapshot's name or id, or a ref
+    /// A snapshot's name or id, a ref or a time
     #[arg(long, value_name = "S", group = "rows")]
     snapshot: Option<String>,
     /// The snapshot that was current at this time
@@ -76,7 +78,7 @@ pub fn run(args: CatArgs) -> Result<()> {
 impl CatArgs {
     fn named_snapshot<'a>(&self, env: &Env, table: &'a dyn Table) -> Result<Option<&'a Snapshot>> {
         match (&self.snapshot, &self.as_of) {
-            (Some(name), _) => table.require(name).map(Some),
+            (Some(name), _) => named_snapshot(table, name, env.clock.now_ms()).map(Some),
             (_, Some(time)) => snapshot_at(table, time, env.clock.now_ms()).map(Some),
             _ => Ok(None),
         }

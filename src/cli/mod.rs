@@ -19,11 +19,14 @@ mod manual;
 mod mount;
 mod outbox;
 mod output;
+mod purge;
 mod put;
 mod put_routed;
+mod relocate;
 mod rename;
 mod report;
 mod retry;
+mod revert;
 mod rollback;
 mod row_history;
 mod status;
@@ -89,6 +92,12 @@ enum Command {
     Tag(tag::TagArgs),
     /// Commit a new snapshot with the rows of an earlier one; history stays
     Rollback(rollback::RollbackArgs),
+    /// Undo one commit, and keep the later ones
+    Revert(revert::RevertArgs),
+    /// Delete keys, and remove their values from every stored file, snapshot and cache
+    Purge(purge::PurgeArgs),
+    /// Make a moved or restored copy of a table writable where it now is
+    Relocate(relocate::RelocateArgs),
     /// Move an Iceberg table's older date partitions to cold storage, now
     Tier(tier::TierArgs),
     /// Merge small files and rewrite those with deleted rows, now
@@ -127,6 +136,9 @@ pub fn main() -> ExitCode {
         Command::Alter(args) => alter::run(args),
         Command::Tag(args) => tag::run(args),
         Command::Rollback(args) => rollback::run(args),
+        Command::Revert(args) => revert::run(args),
+        Command::Purge(args) => purge::run(args),
+        Command::Relocate(args) => relocate::run(args),
         Command::Tier(args) => tier::run(args),
         Command::Compact(args) => compact::run(args),
         Command::Expire(args) => expire::run(args),

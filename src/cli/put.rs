@@ -18,7 +18,7 @@ use super::{TableArgs, print, print_json, spinner};
 use crate::vfs::inbox::Digest;
 
 /// With no mount there is no `--max-drop-size`, so this is the limit on any one file.
-const MAX_UNPACKED_BYTES: u64 = 1 << 40;
+pub(super) const MAX_UNPACKED_BYTES: u64 = 1 << 40;
 
 #[derive(clap::Args)]
 pub struct PutArgs {
@@ -190,6 +190,12 @@ pub(super) fn spool(env: &Env, file: &Path) -> Result<Option<NamedTempFile>> {
     let mut spool = NamedTempFile::new_in(env.cache.scratch_dir())?;
     io::copy(&mut stream, &mut spool)?;
     Ok(Some(spool))
+}
+
+/// What history records of a commit that a command makes from no file.
+pub(super) fn source_of_command(env: &Env, name: String) -> DropSource {
+    let uid = nix::unistd::getuid().as_raw();
+    DropSource::new(env.clock.uuid(), name, String::new(), uid)
 }
 
 fn sha256(path: &Path) -> io::Result<String> {

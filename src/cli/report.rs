@@ -17,6 +17,10 @@ pub struct ReportArgs {
 }
 
 impl ReportArgs {
+    pub fn is_json(&self) -> bool {
+        self.json
+    }
+
     pub fn print(&self, facts: &impl Serialize, text: &str) -> Result<()> {
         if self.json { print_json(facts) } else { print(text) }
     }

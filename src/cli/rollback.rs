@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use tarnfs_base::error::Result;
-use tarnfs_table::Snapshot;
+use tarnfs_table::{Snapshot, named_snapshot};
 
 use super::TableArgs;
 use super::report::{Planned, ReportArgs};
@@ -12,7 +12,7 @@ use super::report::{Planned, ReportArgs};
 pub struct RollbackArgs {
     #[command(flatten)]
     target: TableArgs,
-    /// Its directory's name, its id, or a ref
+    /// Its directory's name, its id, a ref or a time
     snapshot: String,
     /// Check that the snapshot can be restored, but do not restore it
     #[arg(long)]
@@ -23,7 +23,9 @@ pub struct RollbackArgs {
 
 pub fn run(args: RollbackArgs) -> Result<()> {
     let head = args.target.open()?.1.head_for_maintenance()?;
-    let restored = head.rollback(&args.snapshot, args.dry_run)?.name();
+    let table = head.last_seen();
+    let id = &named_snapshot(&*table, &args.snapshot, table.env().clock.now_ms())?.id;
+    let restored = head.rollback(id, args.dry_run)?.name();
     let facts =
         json!({ "restored": restored, "snapshot": head.last_seen().current().map(Snapshot::name) });
     let text =

@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use tarnfs_base::error::Result;
-use tarnfs_table::TableFormat;
+use tarnfs_table::{TableFormat, named_snapshot};
 
 use super::TableArgs;
 use super::report::{Planned, ReportArgs};
@@ -14,7 +14,7 @@ pub struct TagArgs {
     target: TableArgs,
     /// The tag, which appears under refs/
     name: String,
-    /// Its directory's name, its id, or a ref [default: the current snapshot]
+    /// Its directory's name, its id, a ref or a time [default: the current snapshot]
     snapshot: Option<String>,
     /// Move a tag that exists
     #[arg(long)]
@@ -37,7 +37,9 @@ pub fn run(args: TagArgs) -> Result<()> {
         let verb = if *dry_run { "would delete" } else { "deleted" };
         (id.clone(), format!("{verb} the tag {name} of snapshot {id}"))
     } else {
-        let snapshot = head.tag(name, args.snapshot.as_deref().unwrap_or("main"), args.force)?;
+        let (table, named) = (head.last_seen(), args.snapshot.as_deref().unwrap_or("main"));
+        let id = &named_snapshot(&*table, named, table.env().clock.now_ms())?.id;
+        let snapshot = head.tag(name, id, args.force)?;
         let mut text = format!("tagged {} as {name}", snapshot.name());
         if head.last_seen().description().format == TableFormat::Delta {
             text += "\nwarning: Delta has no tags, so another engine's VACUUM will not know of this one";

@@ -17,6 +17,7 @@ use tarnfs_base::memory::{InFlightLoads, JobContext, TableActivity};
 use tarnfs_catalog::{Catalog, CatalogEntry};
 use tarnfs_iceberg::{IcebergTable, TableHead};
 use tarnfs_table::policy::MaintenancePolicy;
+use tarnfs_table::purge::LAST_PURGE;
 use tarnfs_table::{Condition, Snapshot, Table, TableFormat, Writable, WriteBase, shell_word};
 use tarnfs_write::{DropOutcome, DropRequest, RowSearch};
 
@@ -492,7 +493,14 @@ impl OpenTable {
             let asked = Instant::now();
             let refreshed = |head: TableHandle| head.latest().map(|_| head);
             let opened = contain_panic(|| {
-                self.opened().map_or_else(|| open(&self.env, &self.entry), refreshed)
+                let head = self.opened().map_or_else(|| open(&self.env, &self.entry), refreshed)?;
+                // The cache cannot tell which of its entries hold a purged key's values.
+                if let Some(purge) = head.last_seen().description().properties.get(LAST_PURGE)
+                    && let Err(error) = self.env.cache.empty_once(purge)
+                {
+                    tracing::warn!("the cache may still hold purged values: {error}");
+                }
+                Ok(head)
             });
             let mut state = self.state.lock();
             state.gone = opened.as_ref().is_err_and(|error| error.kind() == ErrorKind::NotFound);

@@ -226,6 +226,7 @@ NEEDS = {
     "maintenance": ["pyspark", "spark-iceberg"],
     "tier": ["pyspark", "spark-iceberg", "iceberg-aws"],
     "orc_avro": ["pyspark", "spark-iceberg"],
+    "repair": ["pyspark", "spark-iceberg", "spark-delta", "hudi-0"],
     "hudi": ["pyspark", "hudi-0", "hudi-1"],
     "hudi_writes": ["pyspark", "older-pyspark", "java-8", "hudi-0.12", "hudi-0", "hudi-1"],
     "hudi_locks": ["pyspark", "hudi-1", "zookeeper", "mysql", "mysql-jdbc"],

@@ -112,6 +112,25 @@ pub trait MetadataPointer: Send + Sync {
     /// Why a swap would not be safe here, and what to do about it.
     fn read_only(&self, version: &MetadataVersion) -> Option<String>;
 
+    /// Whether the table is where its metadata says. A catalog knows it by no other place.
+    fn is_in_place(&self, _: &MetadataVersion) -> bool {
+        true
+    }
+
+    /// Fails where [`MetadataPointer::replace`] would.
+    fn check_may_replace(&self) -> Result<()> {
+        bail!(
+            Unsupported,
+            "a catalog takes only updates, and none moves a table's snapshots; relocate the copy \
+             by its path, and then register its newest metadata file"
+        )
+    }
+
+    /// Makes a whole metadata document the version after `base`, as relocation must.
+    fn replace(&self, _base: &MetadataVersion, _json: serde_json::Value) -> Result<()> {
+        self.check_may_replace()
+    }
+
     /// Why another engine could undo a swap, and what to do about it. Drops are then refused.
     fn refuses_drops(&self, _: &MetadataVersion) -> Option<String> {
         None

@@ -24,6 +24,7 @@ mod outbox_position;
 pub mod parquet_file;
 mod partition;
 pub mod policy;
+pub mod purge;
 mod remembered;
 mod rules;
 pub mod scan;
@@ -68,9 +69,9 @@ pub use remembered::{REMEMBERED_DELETES, RememberedDeletes, RememberedFile};
 pub use rules::{RowCheck, WRITE_MODE, WriteMode, WriteRules, compression};
 pub use slice::{Contents, DeadRows, DerivedFile, ForeignFile, Slice, SliceFile};
 pub use snapshot::{Counts, DropSource, Snapshot};
-pub use time::{WriterZone, snapshot_at};
+pub use time::{WriterZone, named_snapshot, snapshot_at};
 pub use upkeep::{
-    Adoption, AdoptionReport, Expired, ExpiryBacklog, LockKind, OwnFiles, Proceed,
+    Adoption, AdoptionReport, Expired, ExpiryBacklog, LockKind, OwnFiles, Proceed, Relocation,
     RetentionOverrides, Upkeep,
 };
 pub use writable::{

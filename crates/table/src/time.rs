@@ -9,7 +9,7 @@ use chrono_tz::Tz;
 
 use tarnfs_base::error::{Result, bail, err};
 
-use crate::{Snapshot, Table};
+use crate::{Snapshot, Table, tags};
 
 /// ISO 8601's extended and basic forms, and Hudi's instants.
 const FORMATS: [&str; 8] = [
@@ -78,6 +78,16 @@ pub fn snapshot_at<'a>(table: &'a dyn Table, text: &str, now_ms: i64) -> Result<
     table
         .as_of(time_ms)
         .ok_or_else(|| err!(NotFound, "{text} is before the table's retained history"))
+}
+
+/// The snapshot that a command's argument stands for: by its name, its id or a ref, or else as the
+/// one that was current at a time.
+pub fn named_snapshot<'a>(table: &'a dyn Table, text: &str, now_ms: i64) -> Result<&'a Snapshot> {
+    let is_no_time = || parse(text, Tz::UTC).is_err();
+    match tags::find(table, text) {
+        Err(error) if is_no_time() => Err(error),
+        found => found.or_else(|_| snapshot_at(table, text, now_ms)),
+    }
 }
 
 fn parse(text: &str, zone: Tz) -> Result<i64> {

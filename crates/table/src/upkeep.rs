@@ -10,6 +10,7 @@ use tarnfs_base::error::Result;
 use tarnfs_base::store::Location;
 
 use crate::policy::{DAY, MaintenancePolicy};
+use crate::purge::{Erased, PurgedKeys};
 use crate::{Snapshot, TableDefinition, WriteBase};
 
 /// Is told how many files are left to delete, and can stop the deleting.
@@ -59,6 +60,21 @@ pub trait Upkeep {
         dry_run: bool,
         proceed: Proceed,
     ) -> Result<Vec<Location>>;
+
+    /// Removes the snapshots, refs and files that hold the values of some keys. It fails with
+    /// `Conflict` while the current snapshot holds them, and a dry run says what to rewrite first.
+    fn erase(&self, keys: &dyn PurgedKeys, dry_run: bool, proceed: Proceed) -> Result<Erased>;
+
+    /// Makes a moved or restored copy name its own files, and writes nothing outside it.
+    fn claim_copy(&self, dry_run: bool) -> Result<Relocation>;
+}
+
+#[derive(Debug, Default, Serialize)]
+pub struct Relocation {
+    /// False for a table that already named nothing of the original's.
+    pub changed: bool,
+    /// What was changed or found, a sentence each.
+    pub notes: Vec<String>,
 }
 
 /// What goes when a table is dropped with its data.

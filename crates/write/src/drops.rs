@@ -28,6 +28,7 @@ use tarnfs_table::{REMEMBERED_DELETES, WriteBase};
 use crate::DropRequest;
 
 use crate::keys::Keys;
+use crate::repair::RowsByFile;
 use crate::retype::{self, NewTypes};
 use crate::sort::{self, OrderCheck, RowSorter, Sorted};
 
@@ -199,6 +200,8 @@ pub struct DropReader {
     env: Arc<Env>,
     pub schema: Arc<DropSchema>,
     pub request: DropRequest,
+    /// For a revert or a purge, whose rows lose to no stored one: the stored rows that it deletes.
+    pub repair: Option<Arc<RowsByFile>>,
     number: u32,
 }
 
@@ -231,6 +234,7 @@ impl DropReader {
             env: env.clone(),
             schema: schema.clone(),
             request: request.clone(),
+            repair: None,
             number: number as u32,
         }
     }

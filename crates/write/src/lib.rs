@@ -10,6 +10,7 @@
 //!
 //! [`compaction`] chooses files that are small or have many dead rows, and rewrites them through the
 //! same traits. [`RowSearch`] finds rows for readers, and is here because it uses the index.
+//! [`repair`] undoes a commit, or purges keys.
 
 mod change_feed;
 
@@ -27,6 +28,7 @@ mod overwrite;
 pub mod partitions;
 mod plan;
 mod remembered;
+pub mod repair;
 mod replace;
 mod retype;
 mod rewrite;

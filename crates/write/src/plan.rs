@@ -88,7 +88,8 @@ impl CommitPlan {
         let mut writer = DataWriter::by_key(&layout, sort_budget(env));
         let mut router =
             base.grouping()?.map(|grouping| Router::new(env, grouping, &keys, searched));
-        let may_replace = !searched.is_empty() || mode.is_some();
+        let repair = drops.iter().find_map(|drop| drop.reader.repair.clone());
+        let may_replace = !searched.is_empty() || mode.is_some() || repair.is_some();
         let feed_layout = (rules.has_change_feed && may_replace)
             .then(|| change_feed::layout(base, &keys.schema))
             .transpose()?;
@@ -126,6 +127,11 @@ impl CommitPlan {
         let (written, data_files) = writer.finish()?;
         let (remembered_deletes, remembered_file) = memory.finish()?;
         let Fold { mut counts, mut dead, .. } = fold;
+        // A repair is its commit's only drop.
+        for (file, rows) in repair.iter().flat_map(|deleted| deleted.iter()) {
+            counts[0].deleted += rows.len();
+            *dead.entry(*file).or_default() |= rows;
+        }
         if let Some((reader, is_empty)) = remover {
             let (counts, request) = (&mut counts[reader.number()], reader.request);
             counts.deleted += replaced.map_or(Ok(0), |it| it.remove(&files, &mut dead))?;

@@ -40,6 +40,8 @@ impl<'a> DeleteMark<'a> {
     }
 }
 
+pub const TIME_COLUMN: &str = "_tarnfs_deleted_ms";
+
 /// The remembered deletes that one commit consults and adds to.
 pub struct DeleteMemory<'a> {
     base: &'a dyn WriteBase,
@@ -63,7 +65,7 @@ impl<'a> DeleteMemory<'a> {
         list.files.retain(|file| list.columns == columns && file.newest_ms >= oldest_ms);
         list.columns = columns;
         let long = Type::Primitive(PrimitiveType::Long);
-        let time = NestedField::required(TIME_FIELD, "_tarnfs_deleted_ms", long);
+        let time = NestedField::required(TIME_FIELD, TIME_COLUMN, long);
         let wins_ties = NestedField::optional(
             WINS_TIES_FIELD,
             "_tarnfs_wins_ties",
@@ -81,6 +83,11 @@ impl<'a> DeleteMemory<'a> {
             new: None,
             uncommitted: UncommittedFiles::new(env),
         })
+    }
+
+    /// Finds only the deletes that were committed after a time.
+    pub fn after(self, time_ms: i64) -> Self {
+        Self { oldest_ms: time_ms.saturating_add(1), ..self }
     }
 
     /// The deletes of some sorted keys that have not expired, each of which is a [`DeleteMark`].

@@ -106,7 +106,7 @@ impl Replacement {
     }
 }
 
-fn hash_rows(columns: &[ArrayRef], rows: usize, seed: u64) -> Result<Vec<u64>> {
+pub fn hash_rows(columns: &[ArrayRef], rows: usize, seed: u64) -> Result<Vec<u64>> {
     let mut hashes = vec![seed; rows];
     columns.iter().try_for_each(|column| mix(column, &mut hashes, seed))?;
     Ok(hashes)

@@ -160,6 +160,17 @@ impl Cache {
         self.lookup(hash(key)).map(Arc::new)
     }
 
+    /// Removes every entry, unless this directory has been emptied for the same event before.
+    pub fn empty_once(&self, event: &str) -> Result<()> {
+        let record = self.entries.join(format!("emptied.{:032x}", hash(event)));
+        if !record.exists() {
+            self.prepare_to_write()?;
+            self.index.lock().evict_to(0);
+            File::create(record).context(SUBJECT)?;
+        }
+        Ok(())
+    }
+
     fn locate(&self, key: u128) -> Option<(EntryRecord, PathBuf)> {
         let mut index = self.index.lock();
         let record = *index.get(key)?;

@@ -65,14 +65,14 @@ impl PathPointer {
     }
 
     /// Spells the name as the table's other writers will, so that they race for the same one.
-    fn named(&self, number: u64, version: MetadataVersion) -> MetadataVersion {
+    pub(super) fn named(&self, number: u64, version: MetadataVersion) -> MetadataVersion {
         let codec = version.metadata.properties().get(CODEC);
         let gzip = codec.is_some_and(|codec| codec.eq_ignore_ascii_case("gzip"));
         MetadataVersion { location: self.file(number, gzip), ..version }
     }
 
     /// Creates a version's file.
-    fn claim(&self, version: &MetadataVersion) -> Result<()> {
+    pub(super) fn claim(&self, version: &MetadataVersion) -> Result<()> {
         let bytes = version.encode()?;
         let Err(error) = self.env.store.put_new(&version.location, bytes.clone()) else {
             return Ok(());
@@ -164,7 +164,7 @@ impl PathPointer {
     }
 
     /// tarnfs can do without the hint, but other engines need it to name a version that exists.
-    fn write_hint(&self, number: u64) -> Result<()> {
+    pub(super) fn write_hint(&self, number: u64) -> Result<()> {
         let (store, hint) = (&self.env.store, self.directory().join(HINT));
         let started_ms = self.env.clock.now_ms();
         store.put_hint(&hint, number.to_string().into())?;

@@ -8,6 +8,7 @@
 mod commit;
 mod newest;
 mod other_engines;
+mod replace;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};
@@ -167,7 +168,7 @@ impl MetadataPointer for PathPointer {
             let recorded = tarnfs_base::store::redact(recorded);
             Some(format!(
                 "it was moved or copied from {recorded}, and other engines would look for its files \
-                 there; move it back, or make a table of its rows with `tarnfs create --from`"
+                 there; `tarnfs relocate` makes it writable where it now is"
             ))
         } else if hadoop_number(version.location.name()).is_none() {
             Some(
@@ -182,6 +183,18 @@ impl MetadataPointer for PathPointer {
         } else {
             self.conditional_writes.refusal()
         }
+    }
+
+    fn is_in_place(&self, version: &MetadataVersion) -> bool {
+        self.is_at_recorded_location(version.metadata.location())
+    }
+
+    fn check_may_replace(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn replace(&self, base: &MetadataVersion, json: serde_json::Value) -> Result<()> {
+        self.commit_whole(base, json)
     }
 
     fn refuses_drops(&self, version: &MetadataVersion) -> Option<String> {

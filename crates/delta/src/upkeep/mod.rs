@@ -6,7 +6,9 @@
 mod columns;
 mod expire;
 mod orphans;
+mod purge;
 mod redefine;
+mod relocate;
 mod retire;
 mod rollback;
 
@@ -17,10 +19,11 @@ use iceberg::TableUpdate;
 
 use tarnfs_base::error::{ErrorKind, Result, bail};
 use tarnfs_base::store::Location;
+use tarnfs_table::purge::{Erased, PurgedKeys};
 use tarnfs_table::{
     ADOPTED, Adoption, AdoptionReport, Expired, ExpiryBacklog, KEY, LOCK, LockKind, ORDERING,
-    OwnFiles, Proceed, Redefinition, RetentionOverrides, Snapshot, TableDefinition, Upkeep,
-    WriteBase, tags,
+    OwnFiles, Proceed, Redefinition, Relocation, RetentionOverrides, Snapshot, TableDefinition,
+    Upkeep, WriteBase, tags,
 };
 
 pub use redefine::{FILE_RETENTION, create, interval};
@@ -121,6 +124,14 @@ impl Upkeep for DeltaHead {
         proceed: Proceed,
     ) -> Result<Vec<Location>> {
         orphans::remove(self, older_than, dry_run, proceed)
+    }
+
+    fn erase(&self, keys: &dyn PurgedKeys, dry_run: bool, proceed: Proceed) -> Result<Erased> {
+        purge::erase(self, keys, dry_run, proceed)
+    }
+
+    fn claim_copy(&self, dry_run: bool) -> Result<Relocation> {
+        relocate::relocate(self, dry_run)
     }
 }
 

@@ -8,7 +8,7 @@ use std::collections::HashSet;
 use std::time::Duration;
 
 use tarnfs_base::error::{Result, bail};
-use tarnfs_base::store::Location;
+use tarnfs_base::store::{Location, ObjectInfo};
 use tarnfs_table::{Proceed, WriteBase};
 
 use super::expire::VACUUM;
@@ -27,7 +27,9 @@ pub fn remove(
     let policy = table.policy()?;
     policy.check_may_delete()?;
     table.check_sole_format()?;
-    let old = old_files(&table, table.env.clock.ago_ms(policy.safe_orphan_age(older_than)))?;
+    let cutoff_ms = table.env.clock.ago_ms(policy.safe_orphan_age(older_than));
+    let old = stored_files(&table)?.into_iter().filter(|file| file.modified_ms < cutoff_ms);
+    let old: Vec<_> = old.map(|file| file.location).collect();
     let orphans = head.commit(|table| {
         table.check_writable()?;
         // Names alone are compared, since one file may be recorded under several spellings of its
@@ -46,9 +48,9 @@ pub fn remove(
     Ok(orphans)
 }
 
-/// The data files, deletion vectors and temporary files that were stored before a time. As in Delta's
-/// own `VACUUM`, a directory whose name begins with `_` or a dot is not the table's.
-fn old_files(table: &DeltaTable, cutoff_ms: i64) -> Result<Vec<Location>> {
+/// The data files, deletion vectors and temporary files. As in Delta's own `VACUUM`, a directory
+/// whose name begins with `_` or a dot is not the table's.
+pub fn stored_files(table: &DeltaTable) -> Result<Vec<ObjectInfo>> {
     let mut files = Vec::new();
     for object in table.env.store.walk(table.root())? {
         let path = object.location.relative_to(table.root()).unwrap_or_default();
@@ -61,11 +63,10 @@ fn old_files(table: &DeltaTable, cutoff_ms: i64) -> Result<Vec<Location>> {
         let is_hidden = |level: &str| {
             level.starts_with(['_', '.']) && !level.contains('=') && !level.ends_with(".tmp")
         };
-        if object.modified_ms < cutoff_ms
-            && !within.unwrap_or(path).split('/').any(is_hidden)
+        if !within.unwrap_or(path).split('/').any(is_hidden)
             && ENDINGS.iter().any(|ending| path.ends_with(ending))
         {
-            files.push(object.location);
+            files.push(object);
         }
     }
     Ok(files)

@@ -112,12 +112,17 @@ impl DeltaTable {
         let values = values
             .map(|(column, value)| Ok((column.physical_name.clone(), spelled(column, value)?)));
         Ok(FileAction {
-            path: utf8_percent_encode(path, ESCAPED).to_string(),
+            path: spelled_path(path),
             partition_values: Some(values.collect::<Result<_>>()?),
             size: Some(file.bytes),
             ..FileAction::default()
         })
     }
+}
+
+/// A path beneath the table, as the log spells it.
+pub fn spelled_path(path: &str) -> String {
+    utf8_percent_encode(path, ESCAPED).to_string()
 }
 
 /// A partition's value in the log. A time with no offset would be read in each session's own zone.

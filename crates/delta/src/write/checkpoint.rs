@@ -3,6 +3,7 @@
 
 use std::sync::Arc;
 
+use arrow::compute::{filter_record_batch, is_null};
 use delta_kernel::engine::arrow_data::EngineDataArrowExt;
 use parquet::arrow::ArrowWriter;
 use parquet::arrow::arrow_writer::ArrowWriterOptions;
@@ -24,8 +25,18 @@ pub fn write_if_due(table: &DeltaTable, version: u64) -> Result<()> {
     if !version.is_multiple_of(interval.unwrap_or(DEFAULT_INTERVAL)) {
         return Ok(());
     }
+    write(table, version, true)
+}
+
+/// Writes the checkpoint from which a log is to begin, once the files that earlier versions removed
+/// have been deleted. It has none of their tombstones, which may keep their statistics.
+pub fn write_first_checkpoint(table: &DeltaTable, version: u64) -> Result<()> {
+    write(table, version, false)
+}
+
+fn write(table: &DeltaTable, version: u64, has_tombstones: bool) -> Result<()> {
     let (store, log) = (&table.env.store, table.root().join("_delta_log"));
-    let (bytes, actions) = contain_panic(|| encode(table, version))?;
+    let (bytes, actions) = contain_panic(|| encode(table, version, has_tombstones))?;
     store.put(&log.join(&format!("{version:020}.checkpoint.parquet")), bytes.into())?;
     let (hint, json) = (log.join("_last_checkpoint"), json!({"version": version, "size": actions}));
     store.delete_checksum(&hint)?;
@@ -33,7 +44,7 @@ pub fn write_if_due(table: &DeltaTable, version: u64) -> Result<()> {
 }
 
 /// The checkpoint's bytes, and how many actions it has.
-fn encode(table: &DeltaTable, version: u64) -> Result<(Vec<u8>, usize)> {
+fn encode(table: &DeltaTable, version: u64, has_tombstones: bool) -> Result<(Vec<u8>, usize)> {
     let engine = LogEngine::new(&table.env, table.root());
     let snapshot = engine.replay(Some(version))?;
     // The kernel refuses a table whose constraints it could not enforce, though a checkpoint adds no
@@ -54,7 +65,10 @@ fn encode(table: &DeltaTable, version: u64) -> Result<(Vec<u8>, usize)> {
     let (mut writer, mut actions) = (None, 0);
     for rows in checkpoint.and_then(|it| it.checkpoint_data(&engine)).map_err(kernel_error)? {
         let rows = rows.and_then(|rows| rows.apply_selection_vector().try_into_record_batch());
-        let rows = rows.map_err(kernel_error)?;
+        let mut rows = rows.map_err(kernel_error)?;
+        if let Some(removals) = rows.column_by_name("remove").filter(|_| !has_tombstones) {
+            rows = filter_record_batch(&rows, &is_null(removals)?)?;
+        }
         let writer = match &mut writer {
             Some(writer) => writer,
             none => {

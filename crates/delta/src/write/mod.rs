@@ -27,7 +27,8 @@ use tarnfs_table::{
 };
 
 pub use base::WriterFacts;
-pub use change::{added, removed};
+pub use change::{added, removed, spelled_path};
+pub use checkpoint::write_first_checkpoint;
 pub use requirements::{HONOURED, check_honoured, refusal};
 
 use crate::DeltaTable;

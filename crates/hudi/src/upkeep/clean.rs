@@ -72,7 +72,7 @@ pub fn expire(
 }
 
 /// Deletes the files of the clean that tarnfs has planned, if it has, and completes it.
-fn finish_clean(head: &HudiHead, proceed: Proceed) -> Result<Vec<Location>> {
+pub fn finish_clean(head: &HudiHead, proceed: Proceed) -> Result<Vec<Location>> {
     let table = head.refresh()?;
     let Some((instant, request)) = table.pending_clean() else { return Ok(Vec::new()) };
     let (env, bytes) = (&table.env, table.env.store.get(request)?);
@@ -119,7 +119,7 @@ fn finish_clean(head: &HudiHead, proceed: Proceed) -> Result<Vec<Location>> {
 
 impl HudiTable {
     /// The instant and the plan of the clean that an expiry has begun and not completed.
-    fn pending_clean(&self) -> Option<(&str, &Location)> {
+    pub(super) fn pending_clean(&self) -> Option<(&str, &Location)> {
         let instant = self.last_decision.decision.state.cleaning.as_deref()?;
         let pending =
             self.timeline.pending.get(instant).filter(|pending| pending.inflight.is_some())?;
@@ -252,7 +252,7 @@ impl HudiTable {
     }
 
     /// The decision that expires the writes before a rank, and plans to delete some files.
-    fn cleaning(&self, first_kept: usize, files: &FileNames) -> Result<Decision> {
+    pub(super) fn cleaning(&self, first_kept: usize, files: &FileNames) -> Result<Decision> {
         let (mut decision, writes) = (self.decision()?, &self.timeline.writes);
         decision.state.has_lost_tag = false;
         let Some((first, last)) = writes.get(first_kept).zip(writes.last()) else {

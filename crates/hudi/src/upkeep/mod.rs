@@ -10,6 +10,8 @@ mod clean;
 mod compact;
 mod create;
 mod orphans;
+mod purge;
+mod relocate;
 mod retire;
 mod rollback;
 mod savepoint;
@@ -20,10 +22,11 @@ use iceberg::TableUpdate;
 
 use tarnfs_base::error::{Result, bail};
 use tarnfs_base::store::Location;
+use tarnfs_table::purge::{Erased, PurgedKeys};
 use tarnfs_table::{
     Adoption, AdoptionReport, ColumnChange, CommitNote, CommitOutcome, Expired, ExpiryBacklog,
-    ORDERING, OwnFiles, Proceed, Redefinition, RetentionOverrides, Snapshot, TableDefinition,
-    Upkeep, WRITE_MODE, WriteBase, WriteMode, retry_lost_races, tags,
+    ORDERING, OwnFiles, Proceed, Redefinition, Relocation, RetentionOverrides, Snapshot,
+    TableDefinition, Upkeep, WRITE_MODE, WriteBase, WriteMode, retry_lost_races, tags,
 };
 
 pub use self::create::create;
@@ -140,6 +143,14 @@ impl Upkeep for HudiHead {
         proceed: Proceed,
     ) -> Result<Vec<Location>> {
         orphans::remove(self, older_than, dry_run, proceed)
+    }
+
+    fn erase(&self, keys: &dyn PurgedKeys, dry_run: bool, proceed: Proceed) -> Result<Erased> {
+        purge::erase(self, keys, dry_run, proceed)
+    }
+
+    fn claim_copy(&self, dry_run: bool) -> Result<Relocation> {
+        relocate::relocate(self, dry_run)
     }
 }
 

@@ -58,7 +58,7 @@ impl HudiTable {
     }
 
     /// The steps that delete a write's savepoint, unless another engine made it.
-    fn release(&self, instant: &str) -> Result<Vec<Step>> {
+    pub(super) fn release(&self, instant: &str) -> Result<Vec<Step>> {
         let mut steps = Vec::new();
         for file in self.timeline.files.iter().map(|file| &file.location) {
             let name = InstantName::parse(file.name());

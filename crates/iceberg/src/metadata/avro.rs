@@ -25,6 +25,10 @@ const WRITTEN_BLOCK_BYTES: usize = 256 << 10;
 /// A tool that rewrites the file and copies its header picks a new marker, which voids the entry.
 const CHECKSUM: &str = "tarnfs.checksum";
 
+pub fn is_written_by_tarnfs(file: &[u8]) -> bool {
+    AvroCursor(file).container_header().is_ok_and(|header| header.get(CHECKSUM).is_some())
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum AvroValue<'a> {
     Null,

@@ -32,7 +32,7 @@ pub(crate) struct Manifest {
     pub thinned: HashSet<Struct>,
 }
 
-/// A live entry, with everything that it inherits from the manifest list filled in.
+/// An entry, with everything that it inherits from the manifest list filled in.
 pub(crate) struct ManifestRecord<'a> {
     pub snapshot_id: i64,
     pub sequence_number: i64,
@@ -46,6 +46,27 @@ impl IcebergTable {
     /// The live files of one manifest, whatever their format.
     pub fn entries(&self, listed: &ManifestFile) -> Result<Vec<Arc<FileEntry>>> {
         Ok(self.manifest(listed)?.live.clone())
+    }
+
+    /// The files that a manifest marks as deleted. Nothing keeps these in memory.
+    pub(crate) fn removed_entries(&self, listed: &ManifestFile) -> Result<Vec<Arc<FileEntry>>> {
+        let mut removed = Vec::new();
+        if !self.manifest(listed)?.thinned.is_empty() {
+            let bytes = paths::fetch(&self.env, &self.resolve(&listed.manifest_path)?)?;
+            let (spec_id, key) = (listed.partition_spec_id, self.key_types());
+            read_entries(
+                listed,
+                &bytes,
+                &self.tuple_type(self.spec(spec_id)?),
+                |status, record| {
+                    if status == DELETED {
+                        removed.push(Arc::new(self.entry(spec_id, record, &key)?));
+                    }
+                    Ok(())
+                },
+            )?;
+        }
+        Ok(removed)
     }
 
     pub(crate) fn manifest(&self, listed: &ManifestFile) -> Result<Arc<Manifest>> {
@@ -112,7 +133,10 @@ impl IcebergTable {
         }
         let format = file.get(101).text().ok_or_else(|| lacks("file_format"))?;
         let Ok(format) = format.parse() else {
-            bail!(Unsupported, "{path} is in the format {format}, and tarnfs reads only Parquet");
+            bail!(
+                Unsupported,
+                "{path} is in the format {format}, and tarnfs reads only Parquet, ORC and Avro"
+            );
         };
         let mut entry = FileEntry {
             path: path.to_owned(),
@@ -144,8 +168,25 @@ pub(crate) fn read_live(
     tuple: &TupleType,
     mut each: impl FnMut(ManifestRecord) -> Result<()>,
 ) -> Result<HashSet<Struct>> {
-    let mut next_row_id = listed.first_row_id;
     let mut thinned = HashSet::new();
+    read_entries(listed, bytes, tuple, |status, record| {
+        if status != DELETED {
+            return each(record);
+        }
+        thinned.insert(record.partition);
+        Ok(())
+    })?;
+    Ok(thinned)
+}
+
+/// Calls `each` with every entry and its status.
+pub(crate) fn read_entries(
+    listed: &ManifestFile,
+    bytes: &[u8],
+    tuple: &TupleType,
+    mut each: impl FnMut(i64, ManifestRecord) -> Result<()>,
+) -> Result<()> {
+    let mut next_row_id = listed.first_row_id;
     let mut live = 0u64;
     avro::read(bytes, |mut entry| {
         let mut file = entry.take(2);
@@ -154,26 +195,29 @@ pub(crate) fn read_live(
             .get(0)
             .long::<i64>()
             .ok_or_else(|| err!(Corrupt, "has an entry with no status"))?;
-        if status == DELETED {
-            thinned.insert(partition);
-            return Ok(());
+        if !(EXISTING..=DELETED).contains(&status) {
+            bail!(Corrupt, "has an entry with the status {status}");
         }
         if let Some(next) = &mut next_row_id
+            && status != DELETED
             && *file.get(142) == AvroValue::Null
         {
             file.set(142, AvroValue::number(Some(*next)));
             *next = next.saturating_add(file.get(103).long().unwrap_or(0));
         }
-        live += 1;
+        live += u64::from(status != DELETED);
         let sequence_number = entry.get(3).long().unwrap_or(listed.sequence_number);
         let own = if status == ADDED { listed.sequence_number } else { sequence_number };
-        each(ManifestRecord {
-            snapshot_id: entry.get(1).long().unwrap_or(listed.added_snapshot_id),
-            sequence_number,
-            file_sequence_number: entry.get(4).long().unwrap_or(own),
-            partition,
-            file,
-        })
+        each(
+            status,
+            ManifestRecord {
+                snapshot_id: entry.get(1).long().unwrap_or(listed.added_snapshot_id),
+                sequence_number,
+                file_sequence_number: entry.get(4).long().unwrap_or(own),
+                partition,
+                file,
+            },
+        )
     })?;
     // A file cut between two blocks is still valid Avro. Recorded lengths and counts can each be
     // wrong, so it takes both to show a cut, unless the file is empty or has no counts.
@@ -184,7 +228,7 @@ pub(crate) fn read_live(
         let (found, recorded) = (bytes.len(), listed.manifest_length);
         bail!(Corrupt, "is cut short: it has {live} live entries, in {found} of {recorded} bytes");
     }
-    Ok(thinned)
+    Ok(())
 }
 
 /// One column's value in a statistic, which is a list of pairs of field id and value.

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use iceberg::TableUpdate;
-use iceberg::spec::SnapshotRef;
+use iceberg::spec::{SnapshotRef, TableMetadata};
 
 use tarnfs_base::error::{Result, bail};
 use tarnfs_base::store::Location;
@@ -60,7 +60,6 @@ fn plan(
     overrides: RetentionOverrides,
     verdict: &ExpiryPlan,
 ) -> Result<(Vec<TableUpdate>, bool)> {
-    let metadata = table.metadata();
     table.policy()?.check_may_delete()?;
     let now = judge(table, overrides)?;
     let still: HashSet<_> = now.snapshots.iter().collect();
@@ -69,11 +68,16 @@ fn plan(
     {
         return Ok((Vec::new(), false));
     }
+    Ok((removal(table.metadata(), &verdict.refs, &verdict.snapshots), true))
+}
+
+/// The updates that remove some refs, and some snapshots with their statistics.
+pub fn removal(metadata: &TableMetadata, refs: &[String], snapshots: &[i64]) -> Vec<TableUpdate> {
     let mut updates = Vec::new();
-    for name in &verdict.refs {
+    for name in refs {
         updates.push(TableUpdate::RemoveSnapshotRef { ref_name: name.clone() });
     }
-    for &snapshot_id in &verdict.snapshots {
+    for &snapshot_id in snapshots {
         if metadata.statistics_for_snapshot(snapshot_id).is_some() {
             updates.push(TableUpdate::RemoveStatistics { snapshot_id });
         }
@@ -81,8 +85,8 @@ fn plan(
             updates.push(TableUpdate::RemovePartitionStatistics { snapshot_id });
         }
     }
-    updates.push(TableUpdate::RemoveSnapshots { snapshot_ids: verdict.snapshots.clone() });
-    Ok((updates, true))
+    updates.push(TableUpdate::RemoveSnapshots { snapshot_ids: snapshots.to_vec() });
+    updates
 }
 
 /// The files that expired snapshots need and the others do not.

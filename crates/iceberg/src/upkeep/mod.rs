@@ -1,4 +1,4 @@
-//! Looking after a table: expiry, orphan cleanup, tags and rollback.
+//! Looking after a table: expiry, orphan cleanup, tags, rollback, purging and relocation.
 //!
 //! Nothing here holds a lock while it works. Each job plans against one version of the table,
 //! checks the plan again in the commit's turn, and deletes a file only after a commit has made
@@ -8,7 +8,9 @@ mod expire;
 mod history;
 mod orphans;
 mod own_files;
+mod purge;
 mod reachable;
+mod relocate;
 mod retention;
 
 use std::sync::Arc;
@@ -18,9 +20,10 @@ use iceberg::TableUpdate;
 
 use tarnfs_base::error::{Result, bail};
 use tarnfs_base::store::Location;
+use tarnfs_table::purge::{Erased, PurgedKeys};
 use tarnfs_table::{
-    Adoption, AdoptionReport, Expired, ExpiryBacklog, OwnFiles, Proceed, RetentionOverrides,
-    Snapshot, TableDefinition, Upkeep, rerun_if_expired,
+    Adoption, AdoptionReport, Expired, ExpiryBacklog, OwnFiles, Proceed, Relocation,
+    RetentionOverrides, Snapshot, TableDefinition, Upkeep, rerun_if_expired,
 };
 
 use crate::{IcebergTable, TableHead};
@@ -94,6 +97,14 @@ impl Upkeep for TableHead {
         proceed: Proceed,
     ) -> Result<Vec<Location>> {
         orphans::remove_orphans(self, older_than, dry_run, proceed)
+    }
+
+    fn erase(&self, keys: &dyn PurgedKeys, dry_run: bool, proceed: Proceed) -> Result<Erased> {
+        purge::erase(self, keys, dry_run, proceed)
+    }
+
+    fn claim_copy(&self, dry_run: bool) -> Result<Relocation> {
+        relocate::relocate(self, dry_run)
     }
 }
 

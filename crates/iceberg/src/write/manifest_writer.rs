@@ -116,7 +116,12 @@ impl<'a> ManifestWriter<'a> {
     }
 
     /// Takes over the live entries of an older manifest, with all their statistics.
-    pub fn absorb(&mut self, older: &ManifestFile, removed: &Removed) -> Result<()> {
+    pub fn absorb(
+        &mut self,
+        older: &ManifestFile,
+        removed: &Removed,
+        records_removal: bool,
+    ) -> Result<()> {
         let location = self.table.resolve(&older.manifest_path)?;
         let bytes = paths::fetch(&self.table.env, &location)?;
         manifest::read_live(older, &bytes, &self.tuple.clone(), |mut record| {
@@ -125,13 +130,13 @@ impl<'a> ManifestWriter<'a> {
                 return self.append(EXISTING, record);
             }
             record.snapshot_id = self.commit.snapshot_id;
-            self.append(DELETED, record)
+            if records_removal { self.append(DELETED, record) } else { Ok(()) }
         })
         .context(&location)?;
         Ok(())
     }
 
-    fn append(&mut self, status: i64, record: ManifestRecord) -> Result<()> {
+    pub fn append(&mut self, status: i64, record: ManifestRecord) -> Result<()> {
         let ManifestRecord { mut file, partition, sequence_number, .. } = record;
         let (files, rows) = &mut self.counts[status as usize];
         *files += 1;

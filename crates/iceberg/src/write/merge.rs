@@ -15,7 +15,7 @@ use tarnfs_base::error::Result;
 
 use super::manifest_writer::{ManifestWriter, Removed, SnapshotIds};
 use crate::metadata::manifest::Manifest;
-use crate::{AddedFile, IcebergTable};
+use crate::{AddedFile, IcebergTable, SnapshotUpdate};
 
 /// Removing one file rewrites its whole manifest, so this bounds what a small commit costs.
 const MAX_ENTRIES: usize = 2048;
@@ -49,10 +49,10 @@ impl IcebergTable {
         &self,
         commit: SnapshotIds,
         older: &[(ManifestFile, Arc<Manifest>)],
-        added: &[AddedFile],
+        update: &SnapshotUpdate,
         removed: &Removed,
     ) -> Result<Manifests> {
-        let mut groups = group(older, added, removed);
+        let mut groups = group(older, update, removed);
         let setting = self.metadata().properties().get("commit.manifest-merge.enabled");
         if setting.is_none_or(|setting| !setting.eq_ignore_ascii_case("false")) {
             groups.values_mut().for_each(ManifestGroup::merge_pile);
@@ -65,7 +65,9 @@ impl IcebergTable {
                 if deletes { ManifestContentType::Deletes } else { ManifestContentType::Data };
             let mut writer = ManifestWriter::new(self, commit, spec_id, content)?;
             batch.added.iter().try_for_each(|file| writer.add(file))?;
-            batch.absorbed.iter().try_for_each(|manifest| writer.absorb(manifest, removed))?;
+            batch.absorbed.iter().try_for_each(|manifest| {
+                writer.absorb(manifest, removed, !update.records_no_removal)
+            })?;
             writer.finish()
         };
         let written = self.env.parallel(batches.collect(), write)?;
@@ -77,11 +79,11 @@ impl IcebergTable {
 /// Groups by whether the files are deletes, and by spec: a manifest holds one of each.
 fn group<'a>(
     older: &'a [(ManifestFile, Arc<Manifest>)],
-    added: &'a [AddedFile],
+    update: &'a SnapshotUpdate,
     removed: &Removed,
 ) -> BTreeMap<(bool, i32), ManifestGroup<'a>> {
     let mut groups: BTreeMap<_, ManifestGroup> = BTreeMap::new();
-    for new in added {
+    for new in &update.added {
         let deletes = new.file.content_type() != DataContentType::Data;
         groups.entry((deletes, new.spec_id)).or_default().added.push(new);
     }
@@ -90,7 +92,12 @@ fn group<'a>(
         let group = groups.entry((deletes, listed.partition_spec_id)).or_default();
         let loses = !removed.is_empty()
             && manifest.live.iter().any(|entry| removed.contains(&entry.identity()));
-        let list = if loses || !is_counted(listed) { &mut group.stale } else { &mut group.intact };
+        let has_traces = update.records_no_removal && !manifest.thinned.is_empty();
+        let list = if loses || has_traces || !is_counted(listed) {
+            &mut group.stale
+        } else {
+            &mut group.intact
+        };
         list.push((listed, manifest.live.len()));
     }
     groups

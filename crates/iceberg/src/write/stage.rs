@@ -29,6 +29,8 @@ pub struct SnapshotUpdate {
     pub removed: Vec<Arc<FileEntry>>,
     /// The table's rows stay as they are, as in a compaction.
     pub rewrite: bool,
+    /// No manifest keeps the entry of a file that has left the table, with its bounds and partition.
+    pub records_no_removal: bool,
     /// A schema to make current in the same commit.
     pub schema: Option<Schema>,
     pub summary: HashMap<String, String>,
@@ -90,8 +92,7 @@ impl IcebergTable {
         let property = self.record_remembered(&remembered, &mut update.summary)?;
         let identities: Removed = removed.iter().map(|entry| entry.identity()).collect();
         let commit = self.next_commit();
-        let manifests =
-            self.write_manifests(commit, &files.manifests, &update.added, &identities)?;
+        let manifests = self.write_manifests(commit, &files.manifests, &update, &identities)?;
         let mut summary = summary::describe(&files, &update, &removed)?;
         if restored.is_some() {
             summary.operation = Operation::Overwrite;

@@ -201,7 +201,7 @@ impl<'a> Fold<'a> {
         let has_ordering = || rows.ordering.is_some_and(|column| column.is_valid(row));
         let mode = reader.request.mode;
         // These lose to nothing in the table, and an overwrite takes nothing from it either.
-        let afresh = mode.removes_others() && !key.changed;
+        let afresh = (mode.removes_others() || reader.repair.is_some()) && !key.changed;
         // An empty slice points nowhere, which makes a vectorised memcmp a hundred times slower.
         let is_stale = |than: &[u8]| !afresh && !than.is_empty() && ordering < than;
         let mark_of = |row| DeleteMark {

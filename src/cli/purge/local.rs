@@ -1,0 +1,120 @@
+//! What this machine holds of a table outside its store: caches, and the drops that mounts keep.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+
+use tarnfs_base::cache::Cache;
+use tarnfs_base::error::{Context, ErrorKind, Result};
+use tarnfs_base::store::{Location, redact};
+use tarnfs_input::Input;
+use tarnfs_table::purge::LAST_PURGE;
+use tarnfs_table::{WriteBase, parse_level};
+use tarnfs_write::repair::KeySearch;
+
+use crate::cli::{EnvArgs, TableArgs};
+use crate::vfs::tree::CONTROL;
+
+/// A file that is not the table's rows is searched as text, up to this size.
+const MAX_TEXT_BYTES: u64 = 64 << 20;
+
+#[derive(Serialize)]
+pub struct KeptDrop {
+    pub path: PathBuf,
+    /// False for a file that cannot be read as the table's rows, and may only seem to hold a key.
+    #[serde(rename = "certain")]
+    pub is_certain: bool,
+}
+
+/// The table's directory in each of this machine's mounts that this user can see it in.
+pub fn mounted_directories(target: &TableArgs, table: &Location) -> Result<Vec<PathBuf>> {
+    let mounts = fs::read("/proc/self/mounts").context("/proc/self/mounts")?;
+    let (mounts, given) = (String::from_utf8_lossy(&mounts), Location::given(&target.table).ok());
+    let given = given.as_ref().and_then(Location::local).filter(|_| target.catalog.is_none());
+    let directory = |line: &str| {
+        let mut fields = line.split(' ').map(unescaped);
+        let (source, point) = (fields.next()?, PathBuf::from(fields.next()?));
+        fields.next().filter(|kind| kind == "fuse.tarnfs")?;
+        let directory = match (&target.catalog, given) {
+            (_, Some(given)) if given.starts_with(&point) => given.to_owned(),
+            (Some(catalog), _) => {
+                let status = fs::read(point.join(CONTROL).join("status.json")).ok()?;
+                let status: serde_json::Value = serde_json::from_slice(&status).ok()?;
+                let separator = if target.table.contains('/') { "/" } else { "." };
+                (status["catalog"] == *redact(catalog))
+                    .then(|| point.join(target.table.replace(separator, "/")))?
+            }
+            _ => point.join(table.relative_to(&Location::parse(&source).ok()?)?),
+        };
+        directory.join("README").exists().then_some(directory)
+    };
+    Ok(mounts.lines().filter_map(directory).collect())
+}
+
+/// A field of the mount table, in which four characters are written in octal.
+fn unescaped(field: &str) -> String {
+    let escapes = [("\\040", " "), ("\\011", "\t"), ("\\012", "\n"), ("\\134", "\\")];
+    escapes.iter().fold(field.to_owned(), |text, (octal, plain)| text.replace(octal, plain))
+}
+
+/// The staged, waiting and rejected files, and the reasons beside them, that may hold a key.
+pub fn kept_drops(tables: &[PathBuf], keys: &KeySearch) -> Vec<KeptDrop> {
+    let mut found = Vec::new();
+    for table in tables {
+        for area in ["inbox", "rejected"] {
+            search(&table.join(area), &[], keys, &mut found);
+        }
+    }
+    found.sort_by(|a, b| a.path.cmp(&b.path));
+    found
+}
+
+/// `levels` are the `column=value` directories above. What this user may not read is named too.
+fn search(
+    path: &Path,
+    levels: &[(String, Option<String>)],
+    keys: &KeySearch,
+    found: &mut Vec<KeptDrop>,
+) {
+    let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+    let is_certain = match path.read_dir() {
+        Ok(entries) => {
+            let levels = [levels, parse_level(&name).as_slice()].concat();
+            return entries.flatten().for_each(|it| search(&it.path(), &levels, keys, found));
+        }
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => return,
+        Err(_) => {
+            let is_reason = name.ends_with(".error");
+            let input = Input { levels: levels.to_vec(), ..Input::new(path.to_owned(), name) };
+            match (!is_reason).then(|| keys.are_in_drop(&input)).flatten() {
+                Some(true) => true,
+                None if text_of(path).is_none_or(|text| keys.may_be_in_text(&text)) => false,
+                Some(false) | None => return,
+            }
+        }
+    };
+    found.push(KeptDrop { path: path.to_owned(), is_certain });
+}
+
+fn text_of(path: &Path) -> Option<String> {
+    path.metadata().ok().filter(|file| file.len() <= MAX_TEXT_BYTES)?;
+    fs::read_to_string(path).ok().filter(|text| !text.contains('\0'))
+}
+
+/// Has every cache that this command can reach emptied. Any other is when it next meets the table.
+pub fn empty_caches(args: &EnvArgs, table: &dyn WriteBase, mounted: &[PathBuf]) -> Result<()> {
+    let Some(purge) = table.description().properties.get(LAST_PURGE) else { return Ok(()) };
+    table.env().cache.empty_once(purge)?;
+    // A mount asks the store before it says that a snapshot does not exist.
+    mounted.iter().for_each(|table| _ = table.join("snapshots/0-newest").metadata());
+    let defaults = EnvArgs { cache_dir: None, ..args.clone() }.cache_root();
+    let slots = defaults.read_dir().into_iter().flatten().flatten().map(|slot| slot.path());
+    for slot in slots.filter(|slot| slot.join("entries").is_dir()) {
+        match Cache::open(&slot, args.cache_size.as_u64(), Default::default()) {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
+            cache => cache?.empty_once(purge)?,
+        }
+    }
+    Ok(())
+}
