@@ -8,6 +8,7 @@ import threading
 import pyarrow as pa
 import pytest
 from harness import pyiceberg_writer as writer
+from harness.events import debezium, lines
 from harness.product import wait_for
 from harness.readers import read_with_delta_rs, read_with_hudi, read_with_pyiceberg, rows
 from harness.steps import killed_at_each_write, objects
@@ -143,6 +144,28 @@ def test_it_names_the_kept_drops_and_the_outboxes_that_it_costs(tarnfs, warehous
         os.listdir(mount / "t/outbox/billing")
     tarnfs("outbox", mount / "t", "billing", "--reset")
     assert "ann" in (mount / "t/outbox/billing/0000000002.csv").read_text()
+
+
+@pytest.mark.parametrize("kind", READERS)
+def test_a_mirrored_table_and_the_streams_that_its_mount_keeps(tarnfs, warehouse, kind):
+    def event(position, key, value):
+        return debezium("t", position, None, {"id": key, "value": value})
+
+    (tarnfs.directory / "tarnfs.toml").write_text('[[route]]\nfrom = "shop.t"\nto = "t"\n')
+    shape = ["--columns", "id string, value string", "--key", "id", "--format", kind]
+    tarnfs("create", warehouse / "t", *shape, "--ordering", "source-position")
+    table = Table.at(tarnfs, warehouse / "t")
+    mount = tarnfs.mount(warehouse, "--config", "tarnfs.toml", "--no-maintenance")
+    gone = debezium("t", 3, {"id": DELETED, "value": "x"}, None)
+    (mount / "_inbox/1.jsonl").write_text(lines(event(1, "ann", "1"), event(2, GONE, "2"), gone))
+    (mount / "_inbox/2.jsonl").write_text(lines(event(4, "ann", "bad")))
+    table("revert", "main")
+    (mount / "_inbox/.staged.jsonl").write_text(lines(event(5, GONE, "3")))
+    (mount / "_inbox/.other.jsonl").write_text(lines(event(6, "ann", "4")))
+    done = json.loads(tarnfs("purge", mount / "t", "-", "--yes", "--json", stdin=KEYS))
+    assert [it["path"] for it in done["kept_drops"]] == [f"{mount.path}/_inbox/.staged.jsonl"]
+    assert [(it["id"], it["value"]) for it in table.records()] == [("ann", "1")]
+    assert holding(beneath(warehouse), SECRET) == []
 
 
 def test_a_cache_that_was_not_in_use_is_emptied_when_it_next_meets_the_table(

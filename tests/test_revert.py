@@ -80,6 +80,21 @@ def test_columns_added_since_and_a_first_commit(tarnfs, warehouse, kind):
     assert table.rows() == []
 
 
+def test_a_column_retyped_since(tarnfs, warehouse, kind):
+    columns = "id int, part string, ts bigint, value int"
+    tarnfs("create", warehouse / "t", "--format", kind, "--columns", columns, "--key", "id")
+    table = Table.at(tarnfs, warehouse / "t")
+    table.put([(1, "a", 1, 10), (2, "a", 1, 20)])
+    table.put([(1, "a", 2, 11), (3, "a", 2, 30)])
+    first, second = table.history()[-2:]
+    table("alter", "retype-column", "value", "string")
+    table("alter", "retype-column", "id", "bigint")
+    table("revert", second["id"])
+    assert table.rows() == [(1, "a", 1, "10"), (2, "a", 1, "20")]
+    table("revert", first["id"])
+    assert table.rows() == []
+
+
 def test_a_table_with_no_key_loses_one_of_two_equal_loads(tarnfs, warehouse, kind):
     columns = "id bigint, part string, ts bigint, value string"
     tarnfs(
@@ -126,9 +141,13 @@ def test_a_time_names_a_snapshot_in_every_command(tarnfs, warehouse, kind):
     after_bad, first = table.rows(), table.history()[-2]
     table.put([(9, "a", 1, "later")])
     assert table.rows("--snapshot", bad["time"]) == after_bad
+    changes = [tarnfs("cat", table.location, "--changes", bad[it]) for it in ("time", "id")]
+    assert changes[0] == changes[1]
     assert table("tag", "then", bad["time"])["id"] == bad["id"]
     basic = datetime.fromisoformat(bad["time"]).strftime("%Y%m%dT%H%M%S.%f")
     assert table("revert", basic)["reverted"] == bad["snapshot"]
     assert table("rollback", first["time"])["restored"] == first["snapshot"]
     assert "before the table's retained history" in table.fails("rollback", "2001-01-01")
-    assert "tarnfs history" in table.fails("revert", "no-such-tag")
+    # An id that has expired does not stand for the snapshot before it, though Hudi's are times.
+    for unknown in ("no-such-tag", "20010101000000000"):
+        assert "tarnfs history" in table.fails("revert", unknown)

@@ -69,7 +69,7 @@ pub use remembered::{REMEMBERED_DELETES, RememberedDeletes, RememberedFile};
 pub use rules::{RowCheck, WRITE_MODE, WriteMode, WriteRules, compression};
 pub use slice::{Contents, DeadRows, DerivedFile, ForeignFile, Slice, SliceFile};
 pub use snapshot::{Counts, DropSource, Snapshot};
-pub use time::{WriterZone, named_snapshot, snapshot_at};
+pub use time::{WriterZone, is_time, named_snapshot, snapshot_at};
 pub use upkeep::{
     Adoption, AdoptionReport, Expired, ExpiryBacklog, LockKind, OwnFiles, Proceed, Relocation,
     RetentionOverrides, Upkeep,

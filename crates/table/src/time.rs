@@ -83,11 +83,19 @@ pub fn snapshot_at<'a>(table: &'a dyn Table, text: &str, now_ms: i64) -> Result<
 /// The snapshot that a command's argument stands for: by its name, its id or a ref, or else as the
 /// one that was current at a time.
 pub fn named_snapshot<'a>(table: &'a dyn Table, text: &str, now_ms: i64) -> Result<&'a Snapshot> {
-    let is_no_time = || parse(text, Tz::UTC).is_err();
     match tags::find(table, text) {
-        Err(error) if is_no_time() => Err(error),
-        found => found.or_else(|_| snapshot_at(table, text, now_ms)),
+        Err(_) if is_time(text) => snapshot_at(table, text, now_ms),
+        found => found,
     }
+}
+
+/// Whether a name is read as a time where no snapshot has it. Digits alone are an id, which may be
+/// that of a snapshot which has expired, and must not then stand for an earlier one.
+pub fn is_time(name: &str) -> bool {
+    let is_digits = name.bytes().all(|it| it.is_ascii_digit());
+    name.starts_with(|it: char| it.is_ascii_digit())
+        && !name.contains("Z-")
+        && (!is_digits || [8, 14].contains(&name.len()))
 }
 
 fn parse(text: &str, zone: Tz) -> Result<i64> {

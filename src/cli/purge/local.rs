@@ -14,7 +14,7 @@ use tarnfs_table::{WriteBase, parse_level};
 use tarnfs_write::repair::KeySearch;
 
 use crate::cli::{EnvArgs, TableArgs};
-use crate::vfs::tree::CONTROL;
+use crate::vfs::tree::{CONTROL, MIRROR_INBOX, MIRROR_REJECTED};
 
 /// A file that is not the table's rows is searched as text, up to this size.
 const MAX_TEXT_BYTES: u64 = 64 << 20;
@@ -63,31 +63,40 @@ pub fn kept_drops(tables: &[PathBuf], keys: &KeySearch) -> Vec<KeptDrop> {
     let mut found = Vec::new();
     for table in tables {
         for area in ["inbox", "rejected"] {
-            search(&table.join(area), &[], keys, &mut found);
+            search(&table.join(area), Some(&[]), keys, &mut found);
+        }
+        if let Some(root) = table.ancestors().skip(1).find(|it| it.join(CONTROL).is_dir()) {
+            for area in [MIRROR_INBOX, MIRROR_REJECTED] {
+                search(&root.join(area), None, keys, &mut found);
+            }
         }
     }
     found.sort_by(|a, b| a.path.cmp(&b.path));
     found
 }
 
-/// `levels` are the `column=value` directories above. What this user may not read is named too.
+/// `levels` are the `column=value` directories above, or `None` among drops that are for many tables
+/// and are searched only as text. What this user may not read is named too.
 fn search(
     path: &Path,
-    levels: &[(String, Option<String>)],
+    levels: Option<&[(String, Option<String>)]>,
     keys: &KeySearch,
     found: &mut Vec<KeptDrop>,
 ) {
     let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
     let is_certain = match path.read_dir() {
         Ok(entries) => {
-            let levels = [levels, parse_level(&name).as_slice()].concat();
-            return entries.flatten().for_each(|it| search(&it.path(), &levels, keys, found));
+            let levels = levels.map(|above| [above, parse_level(&name).as_slice()].concat());
+            let levels = levels.as_deref();
+            return entries.flatten().for_each(|it| search(&it.path(), levels, keys, found));
         }
         Err(error) if error.kind() == std::io::ErrorKind::NotFound => return,
         Err(_) => {
-            let is_reason = name.ends_with(".error");
-            let input = Input { levels: levels.to_vec(), ..Input::new(path.to_owned(), name) };
-            match (!is_reason).then(|| keys.are_in_drop(&input)).flatten() {
+            let input = levels.filter(|_| !name.ends_with(".error")).map(|levels| Input {
+                levels: levels.to_vec(),
+                ..Input::new(path.to_owned(), name)
+            });
+            match input.and_then(|input| keys.are_in_drop(&input)) {
                 Some(true) => true,
                 None if text_of(path).is_none_or(|text| keys.may_be_in_text(&text)) => false,
                 Some(false) | None => return,

@@ -13,7 +13,7 @@ use crate::vfs::inbox::{Sender, StateDirectory};
 use crate::warehouse::{AccessRules, Audience};
 
 pub const MIRROR_INBOX: &str = "_inbox";
-const REJECTED: &str = "_rejected";
+pub const MIRROR_REJECTED: &str = "_rejected";
 const RECEIPTS: &str = "_receipts";
 const SYNCED: &str = "_synced";
 /// Stands for the sync point before the first drop, which has no table.
@@ -33,7 +33,8 @@ impl MirrorNames<'_> {
     /// `_rejected/` is listed only while it holds something.
     pub fn list(&self) -> Result<NodeList> {
         let has_rejected = self.state.has_rejected(&[MIRROR_INBOX.to_owned()]);
-        let names = [MIRROR_INBOX, SYNCED].into_iter().chain(has_rejected.then_some(REJECTED));
+        let names =
+            [MIRROR_INBOX, SYNCED].into_iter().chain(has_rejected.then_some(MIRROR_REJECTED));
         names
             .filter_map(|name| {
                 self.lookup(name).transpose().map(|node| Ok((name.to_owned(), node?)))
@@ -44,7 +45,7 @@ impl MirrorNames<'_> {
     pub fn lookup(&self, name: &str) -> Result<Option<Node>> {
         Ok(Some(match name {
             MIRROR_INBOX => Node::new(None, name, Body::Area(InboxArea::Inbox)),
-            REJECTED => Node::new(None, name, Body::Area(InboxArea::Rejected)),
+            MIRROR_REJECTED => Node::new(None, name, Body::Area(InboxArea::Rejected)),
             RECEIPTS => {
                 let receipts = self.state.receipts(&[MIRROR_INBOX.to_owned()]);
                 let audience = Audience::Senders;

@@ -25,7 +25,7 @@ use tarnfs_view::ViewKind;
 
 pub use control::SURVEY;
 pub use file::FileContent;
-pub use mirror::{MIRROR_INBOX, sync_directory};
+pub use mirror::{MIRROR_INBOX, MIRROR_REJECTED, sync_directory};
 pub use node::{Attributes, InboxArea, Node, NodeKind};
 pub use table::{LIST_FORMS, listed_forms};
 

@@ -23,7 +23,7 @@ use tarnfs_table::parquet_file::{self, Batches, Mapping, RowFilter};
 use tarnfs_table::scan::{all_rows, live_rows};
 use tarnfs_table::{
     Condition, Contents, DerivedFile, Selection, Slice, SliceFile, Snapshot, Table, earlier_self,
-    snapshot_at,
+    is_time, snapshot_at,
 };
 
 use self::net::{ChangeNetter, HELD_BYTES, INSERT};
@@ -86,7 +86,8 @@ pub fn with_operation(rows: &Schema) -> Result<SchemaRef> {
 }
 
 impl Changes {
-    /// Reads `S`, `A..B` or `..B`, where `A` and `B` may be times too. An end that is unknown or has expired is `NotFound`.
+    /// Reads `S`, `A..B` or `..B`, each of which may be a time. An end that is unknown or has
+    /// expired is `NotFound`.
     pub fn parse(env: &Arc<Env>, table: &Arc<dyn Table>, range: &str) -> Result<Self> {
         let find = |name: &str| table.require(name).cloned();
         let end = |name: &str| match table.find(name) {
@@ -97,7 +98,7 @@ impl Changes {
             Some(("", to)) => (None, end(to)?),
             Some((from, to)) => (Some(end(from)?), end(to)?),
             None => {
-                let commit = find(range)?;
+                let commit = end(range)?;
                 (commit.parent.as_deref().map(find).transpose()?, commit)
             }
         };
@@ -161,8 +162,15 @@ impl Changes {
         let columns = part.schema()?;
         let schema = parquet_file::arrow_schema(&*with_operation(&columns)?)?;
         let Some(from) = &self.from else {
-            return Ok(Box::new(part.rows(&self.env, &*self.of(&self.to)?).map(move |rows| {
-                let rows = rows?;
+            let (contents, part) = (self.of(&self.to)?, part.clone());
+            let own = with_own_types(&part.read, &contents)?;
+            let rows = all_rows(&self.env, contents.slices.clone(), &own);
+            let is_retyped = own.as_struct() != part.read.as_struct();
+            return Ok(Box::new(rows.map(move |rows| {
+                let rows = part.cut(match is_retyped {
+                    false => rows?,
+                    true => parquet_file::conform(&rows?, &part.read, &Mapping::Name(None), &[])?,
+                })?;
                 let op: ArrayRef = Arc::new(StringArray::new_repeated(INSERT, rows.num_rows()));
                 Ok(RecordBatch::try_new(schema.clone(), [&[op], rows.columns()].concat())?)
             })));
@@ -270,15 +278,6 @@ impl Changes {
         }
         Ok(())
     }
-}
-
-/// Whether an end is read as a time where no snapshot has that name. Digits alone are an id, which
-/// may be that of a snapshot which has expired, and must not then stand for an earlier one.
-fn is_time(name: &str) -> bool {
-    let is_digits = name.bytes().all(|it| it.is_ascii_digit());
-    name.starts_with(|it: char| it.is_ascii_digit())
-        && !name.contains("Z-")
-        && (!is_digits || [8, 14].contains(&name.len()))
 }
 
 /// `schema` with some columns as `contents` has them: those that have been rewritten under a new id,
