@@ -97,6 +97,7 @@ impl WriteFixture {
             name: "rows".into(),
             sha256: String::new(),
             uid: 0,
+            tables: Default::default(),
         };
         DropRequest {
             stated_rows: None,
