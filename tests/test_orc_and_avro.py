@@ -66,6 +66,8 @@ def test_they_read_as_views_and_take_drops_and_compaction(tarnfs, warehouse, kin
     (mount / "t/inbox/fix.csv").write_text("id,label\n7,seven\n")
     expected[7]["label"] = "seven"
     assert rows(read_views(mount / "t/current")) == rows(expected)
+    for key in (3, 7):
+        assert json.loads((mount / f"t/lookup/id={key}.jsonl").read_text()) == expected[key]
     assert not table("verify")["problems"]
     table("compact")
     assert rows(read_with_pyiceberg(table.location)) == rows(expected)

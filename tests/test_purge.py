@@ -58,6 +58,7 @@ def test_no_file_and_no_cache_keeps_the_values(tarnfs, warehouse, tmp_path, flag
     mount = tarnfs.mount(warehouse, "--no-maintenance", "--cache-dir", tmp_path / "mount-cache")
     (mount / "t/inbox/index.csv").write_text(csv([(GONE, "b", 3, f"{SECRET} 4")]))
     assert SECRET in (mount / "t/current.csv").read_text()
+    assert SECRET in (mount / f"t/lookup/id={GONE}.csv").read_text()
     assert SECRET in (mount / "t/outbox/billing/0000000001.csv").read_text()
     tagged = (mount / "t/refs/audit").resolve()
     assert [path.read_bytes() for path in tagged.rglob("*.parquet")]
@@ -78,6 +79,7 @@ def test_no_file_and_no_cache_keeps_the_values(tarnfs, warehouse, tmp_path, flag
     assert holding(beneath(tmp_path / "cache"), SECRET) == []
     wait_for(lambda: not tagged.exists(), "the kernel to forget the snapshot", seconds=5)
 
+    wait_for(lambda: SECRET not in (mount / f"t/lookup/id={GONE}.csv").read_text(), "the lookup")
     assert table.rows() == OTHERS and not table("verify")["problems"]
     assert rows(READERS[kind](table.location)) == rows(table.records())
     if kind != "delta":
@@ -166,6 +168,18 @@ def test_a_mirrored_table_and_the_streams_that_its_mount_keeps(tarnfs, warehouse
     assert [it["path"] for it in done["kept_drops"]] == [f"{mount.path}/_inbox/.staged.jsonl"]
     assert [(it["id"], it["value"]) for it in table.records()] == [("ann", "1")]
     assert holding(beneath(warehouse), SECRET) == []
+
+
+def test_it_names_a_drop_that_a_mirror_has_yet_to_finish(tarnfs, warehouse, tmp_path):
+    table = filled(tarnfs, warehouse / "ods/t")
+    for journal in (warehouse / ".tarnfs-mirror", tmp_path / "journal"):
+        (journal / "drops").mkdir(parents=True)
+        for key in (GONE, "ann"):
+            with pa.output_stream(journal / f"drops/{key}.zst", compression="zstd") as copy:
+                copy.write(lines(debezium("t", 1, None, {"id": key})).encode())
+        flags = [] if journal.parent == warehouse else ["--mirror-dir", journal]
+        kept = table("purge", "keys.csv", "--dry-run", *flags)["kept_drops"]
+        assert [it["path"] for it in kept] == [f"{journal}/drops/{GONE}.zst"]
 
 
 def test_a_cache_that_was_not_in_use_is_emptied_when_it_next_meets_the_table(

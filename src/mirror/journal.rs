@@ -21,6 +21,10 @@ use tarnfs_base::store::Location;
 use tarnfs_input::{Input, LogPosition, StreamReach};
 use tarnfs_table::{DropSource, series};
 
+/// Where a warehouse keeps its mirror's journal. No mount lists a name that begins with a dot.
+pub const JOURNAL: &str = ".tarnfs-mirror";
+/// The directory in a journal that has the copies of drops.
+pub const COPIES: &str = "drops";
 /// How long a sync point stays once a later one has been made.
 const LIFETIME: Duration = Duration::from_hours(24);
 /// Old sync points are looked for once in so many drops.
@@ -146,7 +150,7 @@ impl Journal {
     }
 
     fn copy(&self, stored_as: &str) -> Location {
-        self.directory.join("drops").join(stored_as)
+        self.directory.join(COPIES).join(stored_as)
     }
 
     /// Stores a sync point, and gives its name.
@@ -177,7 +181,7 @@ impl Journal {
         // A sync point was in use until the next was made.
         let spent =
             points.windows(2).filter(|pair| pair[1].modified_ms < oldest_ms).map(|pair| &pair[0]);
-        let copies = store.list(&self.directory.join("drops"))?.files;
+        let copies = store.list(&self.directory.join(COPIES))?.files;
         let orphans =
             copies.iter().filter(|file| file.modified_ms < oldest_ms && now.unfinished.is_none());
         let current = now.synced.as_ref().map(|name| self.sync_file(name));

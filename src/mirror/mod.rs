@@ -21,7 +21,7 @@ use tarnfs_input::{Input, SourceTable, StreamReach};
 use tarnfs_table::{Counts, DropSource};
 use tarnfs_write::{DropOutcome, DropRequest};
 
-pub use self::journal::SyncPoint;
+pub use self::journal::{COPIES, JOURNAL, SyncPoint};
 pub use self::routes::{Routes, check_names};
 
 use self::journal::{Journal, OpenTransaction, Progress, UnfinishedDrop};

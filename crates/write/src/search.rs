@@ -253,8 +253,11 @@ impl KnownFiles {
     }
 
     fn file_of(&self, slice: &Slice) -> Option<&(usize, Arc<dyn TableFile>)> {
-        let SliceFile::Stored { location, .. } = &slice.base else { return None };
-        self.by_location.get(location)
+        match &slice.base {
+            SliceFile::Stored { location, .. } => self.by_location.get(location),
+            SliceFile::Converted(foreign) => self.by_location.get(&foreign.location),
+            SliceFile::Derived(_) => None,
+        }
     }
 }
 

@@ -9,11 +9,8 @@ use tarnfs_base::store::Location;
 
 use super::{MountArgs, config};
 use crate::cli::TableArgs;
-use crate::mirror::Mirror;
+use crate::mirror::{JOURNAL, Mirror};
 use crate::warehouse::Warehouse;
-
-/// Where a warehouse keeps its mirror's journal. No mount lists a name that begins with a dot.
-const JOURNAL: &str = ".tarnfs-mirror";
 
 impl MountArgs {
     /// The mirror of the warehouse that the command line calls `given`, if there are routes.

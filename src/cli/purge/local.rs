@@ -1,12 +1,14 @@
-//! What this machine holds of a table outside its store: caches, and the drops that mounts keep.
+//! What is held of a table outside it: this machine's caches, and the drops that are kept.
 
 use std::fs;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 
 use tarnfs_base::cache::Cache;
-use tarnfs_base::error::{Context, ErrorKind, Result};
+use tarnfs_base::env::Env;
+use tarnfs_base::error::{Context, ErrorKind, Result, if_found};
 use tarnfs_base::store::{Location, redact};
 use tarnfs_input::Input;
 use tarnfs_table::purge::LAST_PURGE;
@@ -14,6 +16,7 @@ use tarnfs_table::{WriteBase, parse_level};
 use tarnfs_write::repair::KeySearch;
 
 use crate::cli::{EnvArgs, TableArgs};
+use crate::mirror::{COPIES, JOURNAL};
 use crate::vfs::tree::{CONTROL, MIRROR_INBOX, MIRROR_REJECTED};
 
 /// A file that is not the table's rows is searched as text, up to this size.
@@ -21,7 +24,7 @@ const MAX_TEXT_BYTES: u64 = 64 << 20;
 
 #[derive(Serialize)]
 pub struct KeptDrop {
-    pub path: PathBuf,
+    pub path: String,
     /// False for a file that cannot be read as the table's rows, and may only seem to hold a key.
     #[serde(rename = "certain")]
     pub is_certain: bool,
@@ -75,6 +78,37 @@ pub fn kept_drops(tables: &[PathBuf], keys: &KeySearch) -> Vec<KeptDrop> {
     found
 }
 
+/// The copies that a crash left in a mirror's journal, and that may hold a key. They have other
+/// tables' events too. Unless it is named, a journal is sought in each directory above the table.
+pub fn journaled_drops(
+    env: &Env,
+    table: &Location,
+    named: Option<&str>,
+    keys: &KeySearch,
+) -> Result<Vec<KeptDrop>> {
+    let journals = match named {
+        Some(directory) => vec![Location::given(directory)?],
+        None => table.ancestors().skip(1).map(|above| above.join(JOURNAL)).collect(),
+    };
+    let mut found = Vec::new();
+    for journal in journals {
+        let copies = match env.store.list(&journal.join(COPIES)) {
+            // The user's rights may end at the warehouse, or at the table.
+            Err(error) if named.is_none() && error.kind() == ErrorKind::Denied => continue,
+            listed => listed?.files,
+        };
+        for copy in copies {
+            let packed = (copy.size <= MAX_TEXT_BYTES).then(|| env.store.get(&copy.location));
+            let Some(packed) = if_found(packed.transpose())? else { continue };
+            let text = packed.and_then(|it| text_in(zstd::Decoder::new(&*it).ok()?));
+            if text.is_none_or(|text| keys.may_be_in_text(&text)) {
+                found.push(KeptDrop { path: copy.location.to_string(), is_certain: false });
+            }
+        }
+    }
+    Ok(found)
+}
+
 /// `levels` are the `column=value` directories above, or `None` among drops that are for many tables
 /// and are searched only as text. What this user may not read is named too.
 fn search(
@@ -103,12 +137,17 @@ fn search(
             }
         }
     };
-    found.push(KeptDrop { path: path.to_owned(), is_certain });
+    found.push(KeptDrop { path: path.display().to_string(), is_certain });
 }
 
 fn text_of(path: &Path) -> Option<String> {
     path.metadata().ok().filter(|file| file.len() <= MAX_TEXT_BYTES)?;
-    fs::read_to_string(path).ok().filter(|text| !text.contains('\0'))
+    text_in(fs::File::open(path).ok()?)
+}
+
+fn text_in(bytes: impl Read) -> Option<String> {
+    let text = std::io::read_to_string(bytes.take(MAX_TEXT_BYTES + 1)).ok()?;
+    (text.len() as u64 <= MAX_TEXT_BYTES && !text.contains('\0')).then_some(text)
 }
 
 /// Has every cache that this command can reach emptied. Any other is when it next meets the table.

@@ -23,6 +23,9 @@ pub struct PurgeArgs {
     target: TableArgs,
     /// The keys, in any file that inbox/delete/ takes; - is standard input
     file: PathBuf,
+    /// A mirror's journal to search for kept drops, if it is not in the warehouse
+    #[arg(long, value_name = "LOCATION")]
+    mirror_dir: Option<String>,
     /// Do it. Without this, it only says what it would cost
     #[arg(long)]
     yes: bool,
@@ -57,8 +60,10 @@ pub fn run(args: PurgeArgs) -> Result<()> {
 
     let bar = spinner("searching");
     let plan = repair::plan_purge(&*head, &keys)?;
-    let mounts = local::mounted_directories(&args.target, &table.description().location)?;
-    let kept_drops = local::kept_drops(&mounts, &keys);
+    let location = &table.description().location;
+    let mounts = local::mounted_directories(&args.target, location)?;
+    let mut kept_drops = local::kept_drops(&mounts, &keys);
+    kept_drops.extend(local::journaled_drops(&env, location, args.mirror_dir.as_deref(), &keys)?);
     drop(bar);
     let mut facts = PurgeReport { keys: keys.len(), plan, deleted_files: 0, mounts, kept_drops };
     let cost = describe_cost(&facts, &*table).join("\n");
@@ -126,10 +131,10 @@ fn describe_cost(facts: &PurgeReport, table: &dyn WriteBase) -> Vec<String> {
     }));
     lines.extend(facts.kept_drops.iter().map(|KeptDrop { path, is_certain }| {
         let holds = if *is_certain { "holds" } else { "may hold" };
-        format!("the kept drop {} {holds} them, and is yours to remove", path.display())
+        format!("the kept drop {path} {holds} them, and is yours to remove")
     }));
     if facts.mounts.is_empty() {
-        lines.push("no mount on this machine shows the table, so no kept drop was searched".into());
+        lines.push("no mount on this machine shows the table, so no inbox was searched".into());
     }
     lines
 }
