@@ -107,11 +107,80 @@ def test_a_file_is_checked_whole_before_anything_changes(tarnfs):
         (debezium("keyless", 3, None, {"id": 1}), "do not name a primary key"),
         ({"id": 1}, "line 3: this is not an event"),
         ({"action": "T", "schema": "shop", "table": "orders"}, "truncate"),
+        ({"source": {"db": "shop", "table": "orders"}, "ddl": "TRUNCATE orders"}, "truncate"),
+        (canal("orders", "MERGE", {"id": "int"}, [{"id": "1"}]), "is not INSERT"),
+        (customer(3, "007"), "retype-column id string"),
+
         (wal2json("customers", 3, "U", id=("integer", 7)), "no row to take it from"),
     ]:
         assert reason in refusal(mount / "_inbox", lines(*good, bad))
     assert sorted(os.listdir(mount / "ods")) == ["customers", "orders"]
     assert commits(mount, "orders") == 0
+
+
+def test_only_a_route_that_names_its_table_merges_source_tables(tarnfs):
+    mount = mirror(tarnfs, schema="CREATE TABLE public.customers (id int PRIMARY KEY, name text)")
+    events = [customer(1, 1), debezium("customers", 2, {"id": 1}, None)]
+    for event, schema in zip(events, ["public", "archive"], strict=True):
+        event["source"]["schema"] = schema
+    (mount / "_inbox/a.jsonl").write_text(lines(events[0]))
+    assert "archive.customers" in refusal(mount / "_inbox", lines(events[1]))
+    assert table(mount, "customers") == [(1, "Ada")]
+
+
+def test_a_skipped_table_may_be_truncated_and_sent_again_once_it_has_a_route(tarnfs):
+    mount = mirror(tarnfs, schema=SCHEMA + "CREATE TABLE audit (id int PRIMARY KEY, total int)")
+    (mount / "_inbox/a.jsonl").write_text(lines({"action": "T", "schema": "shop", "table": "audit"}))
+    (mount / "_inbox/b.jsonl").write_text(stream := lines(order(1, 1, 1, "audit"), customer(2, 1)))
+    (tarnfs.directory / "all.toml").write_text('[[route]]\nfrom = "*"\nto = "ods/{table}"')
+    tarnfs("put", "wh", "-", "--config=all.toml", stdin=stream)
+    assert table(mount, "audit") == [(1, 1)]
+
+
+@pytest.mark.parametrize("table_format", FORMATS)
+def test_a_new_dump_mends_a_gap_in_the_stream(tarnfs, table_format):
+    flags = ["--ordering=source-position", "--set=tarnfs.schema.auto-add=true"]
+    mount = mirror(tarnfs, f"--format={table_format}", *flags)
+    moved = debezium("customers", 2, None, {"id": 2, "city": "Oslo"})
+    (mount / "_inbox/a.jsonl").write_text(old := lines(customer(1, 1), moved))
+    reload = ["put", "wh/ods/customers", "-", "--inbox=dump", "--replace"]
+    assert "lacks city" in tarnfs.fails(*reload, stdin="2\tRome\n")
+    schema = "CREATE TABLE `customers` (id int PRIMARY KEY, city text, age int)"
+    assert "now takes dumps" in tarnfs("create", "wh/ods", "--ddl=-", stdin=schema)
+    tarnfs(*reload, stdin="2\tRome\t7\n")
+    assert "older than the dump" in refusal(mount / "_inbox", old)
+    (mount / "_inbox/b.jsonl").write_text(lines(customer(9, 3)))
+    assert table(mount, "customers") == [(2, None, "Rome", 7), (3, "Ada", None, None)]
+
+
+def test_routes_place_the_tables_of_a_schema(tarnfs, warehouse):
+    (tarnfs.directory / "tarnfs.toml").write_text(ROUTES)
+    command = ["create", warehouse, "--ddl=-", "--config=tarnfs.toml"]
+    schema = "-- MySQL dump 10.13\n--\n-- Host: localhost    Database: shop\n" + "".join(
+        f"CREATE TABLE `{name}` (id int PRIMARY KEY, mask bit(16));\n"
+        for name in ("orders_00", "orders_01", "audit", "customers")
+    )
+    odd = "CREATE TABLE orders_02 (id int PRIMARY KEY)"
+    assert "their columns or keys differ" in tarnfs.fails(*command, stdin=schema + odd)
+    tarnfs(*command, stdin=schema)
+    assert sorted(os.listdir(warehouse / "ods")) == ["customers", "orders"]
+    mount = tarnfs.mount(warehouse)
+    (mount / "ods/orders/inbox/dump/a.txt").write_bytes(b"1\t\\n\n2\t\\N\n3\t\n\t\n")
+    assert table(mount, "orders") == [(1, "5c6e"), (2, None), (3, "0a09")]
+
+
+def test_a_new_table_takes_updates_and_outlasts_a_replay(tarnfs):
+    mount = mirror(tarnfs)
+    moods = [
+        wal2json("moods", at, action, id=("integer", 1), mood=("shop.mood", mood))
+        for at, action, mood in [(1, "I", "sad"), (2, "U", "ok")]
+    ]
+    at = {"position": "log.000001:4", "primary_key_columns": ["id"]}
+    (mount / "_inbox/a.jsonl").write_text(
+        lines(*moods, maxwell("read", "bootstrap-insert", {"id": 1}, **at))
+    )
+    assert table(mount, "moods") == [(1, "ok")]
+    assert json.loads((mount / "ods/read/table.json").read_text())["ordering"] == "_source_position"
 
 
 def test_a_table_that_appears_upstream_is_made_with_its_types_and_key(tarnfs):
@@ -164,7 +233,7 @@ def test_canal_s_messages(tarnfs):
     types = dict(
         id="int", price="decimal(9,3)", raw="blob", day="date", days="set('a','b')", bits="bit(9)"
     )
-    row = dict(id="1", price="1.234", raw="\0ÿ", day="0000-00-00", days="a,b", bits="257")
+    row = dict(id="1", price="1.234", raw="\0ÿ", day="0000-00-00", days="3", bits="257")
     server = "3e11fa47-71ca-11e1-9e33-c80aa9429562"
     stream = lines(
         canal("kinds", "INSERT", types, [row, row | {"id": "2"}], gtid=f"{server}:1-9"),
@@ -180,11 +249,15 @@ def test_canal_s_messages(tarnfs):
         (mount / "_inbox/a.json").write_text(text)
         assert table(mount, "kinds") == [(3, 1.234, "00ff", None, "a,b", "0101")]
     assert "gtidon" in refusal(mount / "_inbox", lines(canal("kinds", "INSERT", types, [row])))
+    types, rows = dict(id="int", state="enum('New','it''s, (paid)')"), [dict(id="1", state="2")]
+    (mount / "_inbox/b.json").write_text(lines(canal("states", "INIT", types, rows)))
+    assert table(mount, "states") == [(1, "it's, (paid)")]
 
 
-def test_maxwell_s_records(tarnfs):
-    mount = mirror(tarnfs, "--ordering", "source-position", schema=KINDS)
-    row = dict(id=1, price=1.234, raw="AP8=", day="0000-00-00", days=["a", "b"], bits=None)
+@pytest.mark.parametrize("table_format", FORMATS)
+def test_maxwell_s_records(tarnfs, table_format):
+    mount = mirror(tarnfs, "--ordering=source-position", f"--format={table_format}", schema=KINDS)
+    row = dict(id=1, price=1.234, raw="AP8=", day="0000-00-00", days=["a", "b"], bits=257)
     stream = lines(
         maxwell("kinds", "bootstrap-start", {}),
         maxwell("kinds", "bootstrap-insert", row | {"id": 2}),
@@ -194,7 +267,11 @@ def test_maxwell_s_records(tarnfs):
     )
     for text in (stream, "".join(stream.splitlines()[:3])):
         (mount / "ods/kinds/inbox/a.json").write_text(text)
-        assert table(mount, "kinds") == [(3, 1.234, "00ff", None, "a,b", None)]
+        assert table(mount, "kinds") == [(3, 1.234, "00ff", None, "a,b", "0101")]
+    # With output_nulls=false, a value that has become null is only among the old ones.
+    cleared = maxwell("kinds", "update", {"id": 3}, old={"price": 1.234}, position="m.000011:4")
+    (mount / "ods/kinds/inbox/b.json").write_text(lines(cleared))
+    assert table(mount, "kinds")[0][:2] == (3, None)
 
 
 def test_rows_that_only_look_like_events_stay_rows(tarnfs):
@@ -207,12 +284,15 @@ def test_rows_that_only_look_like_events_stay_rows(tarnfs):
 def test_synced_waits_for_the_end_of_a_transaction(tarnfs):
     mount = mirror(tarnfs)
     row = dict(id=("integer", 1))
-    (mount / "_inbox/1.jsonl").write_text(lines({"action": "B"}, wal2json("orders_00", 1, **row)))
-    (mount / "_inbox/2.jsonl").write_text(lines(wal2json("customers", 2, **row)))
+    # Both transactions were written side by side, and the one that began first commits last.
+    early, late = ({"action": "B", "lsn": lsn} for lsn in ("0/30", "0/40"))
+    first = [early, wal2json("orders_00", 0x20, **row), early | {"action": "C"}]
+    (mount / "_inbox/1.jsonl").write_text(lines(*first, late))
+    (mount / "_inbox/2.jsonl").write_text(lines(wal2json("customers", 0x10, **row)))
     # The commit of a transaction that is replayed does not end a later one.
-    (mount / "_inbox/3.jsonl").write_text(lines(wal2json("orders_00", 0, **row), {"action": "C"}))
+    (mount / "_inbox/3.jsonl").write_text(lines(*first))
     assert os.listdir(mount / "_synced") == []
-    (mount / "_inbox/4.jsonl").write_text(lines(wal2json("customers", 2, **row), {"action": "C"}))
+    (mount / "_inbox/4.jsonl").write_text(lines(late | {"action": "C"}))
     assert [len(os.listdir(it)) for it in (mount / "_synced/ods").iterdir()] == [1, 1]
 
 

@@ -53,6 +53,9 @@ pub struct CreateArgs {
     /// With --ddl, the type for one of the database's, such as 'numeric=decimal(38,9)'; may be repeated
     #[arg(long, value_name = "THEIRS=OURS", value_parser = parse_property, requires = "ddl")]
     pub map_type: Vec<(String, String)>,
+    /// With --ddl, a mount's configuration file, by whose routes the tables are placed in a warehouse
+    #[arg(long, value_name = "FILE", requires = "ddl")]
+    pub config: Option<PathBuf>,
     #[command(flatten)]
     pub report: ReportArgs,
     #[command(flatten)]

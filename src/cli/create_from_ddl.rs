@@ -3,23 +3,38 @@
 use std::io::Read;
 use std::path::Path;
 
+
 use serde_json::json;
 
 use tarnfs_base::error::{Context, Result, bail};
-use tarnfs_catalog::CatalogEntry;
+use tarnfs_input::SourceTable;
+
+
 
 use super::create::CreateArgs;
 use super::report::count;
 use crate::define::{Definition, ddl};
+use crate::warehouse::{Warehouse, WarehouseSettings};
 
 /// Far above any schema, and far below a dump of rows that was given by mistake.
 const MAX_BYTES: u64 = 64 << 20;
 
-/// Every table is checked before the first is made. One that exists is left as it is, so the command
-/// can be run again after a failure, or for the tables that a later schema adds.
+/// Every table is checked before the first is made. One that exists keeps its rows, so the command
+/// can be run again after a failure, or with a later schema.
 pub fn run(args: &CreateArgs, file: &Path) -> Result<()> {
-    let (env, catalog, directory) = args.target.catalog()?;
-    let declared = read(file).and_then(|sql| ddl::definitions(&sql, &args.map_type, args.format));
+    let mirror = args.config.as_ref().map(|it| super::mount::open_mirror(it, &args.target));
+    let mirror = mirror.transpose()?.map(|(_, mirror)| mirror);
+    let (warehouse, directory) = match &mirror {
+        Some(mirror) => (mirror.warehouse().clone(), Vec::new()),
+        None => {
+            let (env, catalog, directory) = args.target.catalog()?;
+            (Warehouse::new(env, catalog, WarehouseSettings::default()), directory)
+        }
+    };
+    let routed = mirror.as_ref().map(|mirror| |source: &SourceTable| mirror.destination(source));
+    let routed = routed.as_ref().map(|it| it as ddl::Placement);
+    let declared =
+        read(file).and_then(|sql| ddl::definitions(&sql, &args.map_type, args.format, routed));
     let mut tables = Vec::new();
     for (path, declared) in declared.context(file.display())? {
         let mut definition = args.apply_to(declared);
@@ -32,13 +47,19 @@ pub fn run(args: &CreateArgs, file: &Path) -> Result<()> {
     }
     let (mut created, mut existing, mut text) = (Vec::new(), Vec::new(), String::new());
     for (name, path, definition) in &tables {
-        if !matches!(catalog.find(path)?, None | Some(CatalogEntry::Namespace)) {
-            text += &format!("\n  {name} exists, and was left as it is");
+        if let Some(table) = warehouse.table(path)? {
+
+            // A table that tarnfs cannot write is no mirror.
+            let has_changed = table.head().map_or(Ok(false), |head| ddl::follow(&*head, definition));
+            text += &match has_changed.context(format_args!("table {name}"))? {
+                true => table.update_catalog().map(|_| format!("\n  {name} exists, and now takes dumps of this schema"))?,
+                false => format!("\n  {name} exists, and was left as it is"),
+            };
             existing.push(name);
             continue;
         }
         let head = definition
-            .create(env.clone(), &*catalog, path)
+            .create(warehouse.env().clone(), warehouse.catalog(), path)
             .context(format_args!("table {name}"))?;
         let Definition { columns, key, .. } = definition;
         text += &format!("\n  {name}: {}, ", count(columns.as_struct().fields().len(), "column"));

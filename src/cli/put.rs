@@ -74,7 +74,7 @@ pub fn run(args: PutArgs) -> Result<()> {
     if let Some(name) = args.inbox.as_ref().filter(|name| !named.contains(*name)) {
         bail!(
             NotFound,
-            "the table has no inbox {name:?}; `tarnfs.inbox.{name}.KEY` would make one"
+            "the table has no inbox {name:?}; any setting makes one, as in `tarnfs alter TABLE set tarnfs.inbox.{name}.mode=upsert`"
         );
     }
     let (inbox, mode) = match (args.inbox.as_deref(), mode) {

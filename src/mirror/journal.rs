@@ -41,7 +41,7 @@ pub struct Progress {
     pub synced: Option<String>,
     /// The source's transaction of which the tables have only a part, if there is one.
     pub open_transaction: Option<OpenTransaction>,
-    /// The SHA-256 of each file of the drop that made the sync point.
+    /// The SHA-256 of each file of the drop that made the sync point, and a hash of its routes.
     pub synced_files: Vec<String>,
 }
 
@@ -54,7 +54,7 @@ pub struct UnfinishedDrop {
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct OpenTransaction {
-    /// Its last event so far.
+    /// The furthest place so far. No earlier transaction commits beyond it.
     at: Option<LogPosition>,
     /// Whether the stream has gone back since, so that the commits in it are earlier ones.
     is_ahead_of_stream: bool,
@@ -68,7 +68,7 @@ impl OpenTransaction {
         if let Some(open) = before.filter(is_ahead) {
             return Some(Self { is_ahead_of_stream: true, ..open });
         }
-        let at = drop.last.or(before.and_then(|open| open.at));
+        let at = drop.highest.or(before.and_then(|open| open.at));
         drop.is_in_transaction
             .unwrap_or(before.is_some())
             .then_some(Self { at, is_ahead_of_stream: false })

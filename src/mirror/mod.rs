@@ -80,6 +80,15 @@ impl Mirror {
         &self.warehouse
     }
 
+    pub fn warehouse(&self) -> &Arc<Warehouse> {
+        &self.warehouse
+    }
+
+    /// The path of the table that a source table's events go to, unless they are skipped.
+    pub fn destination(&self, source: &SourceTable) -> Result<Option<Vec<String>>> {
+        self.routes.find(source)?.destination(source)
+    }
+
     /// The name of the newest sync point, as of the refresh interval ago at worst.
     pub fn synced(&self) -> Result<Option<String>> {
         let mut known = self.synced.lock();
@@ -174,6 +183,7 @@ impl Mirror {
                     continue;
                 };
                 let has_positions = stream.with_positions.contains(&path);
+                let input = Input { merges_tables: self.routes.merge_into(&path), ..input };
                 let new =
                     || StreamPart { path: path.clone(), route, inputs: Vec::new(), has_positions };
                 parts.entry(path.clone()).or_insert_with(new).inputs.push(input);
@@ -230,7 +240,7 @@ impl Mirror {
             Progress { unfinished: None, open_transaction, synced_files: Vec::new(), ..progress };
         if open_transaction.is_none() {
             next.synced = Some(self.journal.add_sync_point(&self.newest_snapshots()?)?);
-            next.synced_files = digests(&kept.sources);
+            next.synced_files = self.fingerprint(&kept.sources);
         }
         self.close(next, kept)?;
         Ok(MirrorOutcome { tables, synced: self.synced()?, ..MirrorOutcome::default() })
@@ -282,7 +292,7 @@ impl Mirror {
         split: &SplitDrop,
     ) -> Result<bool> {
         let synced =
-            progress.synced.as_ref().filter(|_| progress.synced_files == digests(&request.sources));
+            progress.synced.as_ref().filter(|_| progress.synced_files == self.fingerprint(&request.sources));
         let Some(point) = synced.map(|name| self.journal.sync_point(name)).transpose()?.flatten()
         else {
             return Ok(false);
@@ -294,6 +304,12 @@ impl Mirror {
                 && point.get(&part.name()) == Some(&table.current().map(|it| it.name())))
         };
         Ok(!self.for_all(&split.parts, is_as_left)?.contains(&false))
+    }
+
+    /// The same files may do something else once the routes have changed.
+    fn fingerprint(&self, sources: &[DropSource]) -> Vec<String> {
+        let routes = xxhash_rust::xxh3::xxh3_64(format!("{:?}", self.routes).as_bytes());
+        [digests(sources), vec![format!("{routes:x}")]].concat()
     }
 
     fn newest_snapshots(&self) -> Result<SyncPoint> {

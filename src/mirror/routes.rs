@@ -62,10 +62,15 @@ impl Routes {
 
     /// Whether some route may lead to the table at a path.
     pub fn lead_to(&self, path: &[String]) -> bool {
-        let matches = |patterns: Vec<String>| {
-            patterns.len() == path.len()
-                && patterns.iter().zip(path).all(|(it, name)| WildMatch::new(it).matches(name))
-        };
+        self.0.iter().any(|route| route.leads_to(path))
+    }
+
+    /// Whether a route sends source tables of any name to the table at a path, as shards are merged.
+    pub fn merge_into(&self, path: &[String]) -> bool {
+        let merges = |route: &&Route| route.to.iter().all(|to| !to.contains("{table}"));
+        self.0.iter().filter(merges).any(|route| route.leads_to(path))
+    }
+;
         self.0.iter().filter_map(Route::patterns).any(matches)
     }
 
@@ -116,6 +121,13 @@ impl Route {
             }
             Some(patterns) => check_names(&patterns),
         }
+    }
+
+    fn leads_to(&self, path: &[String]) -> bool {
+        self.patterns().is_some_and(|patterns| {
+            patterns.len() == path.len()
+                && patterns.iter().zip(path).all(|(it, name)| WildMatch::new(it).matches(name))
+        })
     }
 
     /// The parts of `to`, with `*` for each placeholder.

@@ -108,7 +108,7 @@ fn each_dialect_reads_back_what_it_wrote_or_refuses_to_write_it() {
             properties,
             zone: "America/New_York".parse().unwrap(),
             checks: Vec::new(),
-            fed_from: Default::default(),
+            feed: Default::default(),
         };
         let mut written = 0;
         for seed in 0..300 {

@@ -65,7 +65,7 @@ CREATE TABLE shop.kinds (
     twice double, price decimal(12,4) unsigned, `Code` varchar(20) COMMENT 'a, b; (',
     `order` mediumtext, mood enum('sad','ok) fine'), days set('mon','tue'), raw blob,
     token varbinary(8), flag bit(1), day date, local datetime(3), instant timestamp(6) NULL,
-    lasted time, born year, PRIMARY KEY (id), KEY by_code (`Code`(4)));
+    lasted time, born year, octet bit(8), pair bit(14), PRIMARY KEY (id), KEY by_code (`Code`(4)));
 """
 MYSQL_KINDS = r"""
 SET sql_mode = '';
@@ -74,9 +74,9 @@ INSERT INTO shop.kinds VALUES
   ({0} + 1, 1, 4294967295, 18446744073709551615, 1e-300, 12345678.9012, 'tab\t"q"\\N',
    'two\r\nlines 東',
    'ok) fine', 'mon,tue', x'00ff0a095c0d5c', '0xAB', 1, '2025-01-15', '2025-01-15 10:30:00.123',
-   '2025-01-15 10:30:00.123456', '-838:59:59', 2025),
+   '2025-01-15 10:30:00.123456', '-838:59:59', 2025, 92, x'0a5c'),
   ({0} + 2, -128, 7, 0, -0.1, 0, '', 'NULL', 'sad', '', '', x'fffe', 0, '0000-00-00',
-   '0000-00-00 00:00:00', NULL, '10:30:00', NULL);
+   '0000-00-00 00:00:00', NULL, '10:30:00', NULL, 10, x'0909');
 """
 
 
@@ -107,7 +107,7 @@ class Shop:
         directory.mkdir()
         if self.tools:
             self.database.run(
-                "".join(f"\\copy shop.{it} TO {directory}/{it}.txt\n" for it in TABLES)
+                "".join(f"\\copy (TABLE shop.{it}) TO {directory}/{it}.txt\n" for it in TABLES)
             )
         else:
             # Under any other character set, the server itself spoils binary values.

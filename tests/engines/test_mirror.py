@@ -128,6 +128,9 @@ class Debezium:
             settings = streaming.mysql_connector(shop.database, home / "history")
         settings |= {
             "snapshot.mode": "no_data",
+            "skipped.operations": "none",
+            "value.converter": "org.apache.kafka.connect.json.JsonConverter",
+            "value.converter.replace.null.with.default": "false",
             "provide.transaction.metadata": "true",
             "topic.creation.default.partitions": 1,
             "topic.creation.default.replication.factor": 1,

@@ -96,7 +96,11 @@ impl HudiColumns {
         stored.retain(|(name, _)| !name.starts_with(HIDDEN));
         let mut converter =
             AvroSchemaConverter { version, ids: FieldIds::default(), in_millis: BTreeSet::new() };
-        let schema = identified_schema(converter.fields("", &stored)?)?;
+        let mut comments = comments(avro.or(config.get("hoodie.table.create.schema")));
+        let commented = converter.fields("", &stored)?.into_iter().map(|field| {
+            NestedField { doc: comments.remove(&field.name), ..Arc::unwrap_or_clone(field) }.into()
+        });
+        let schema = identified_schema(commented.collect())?;
         Ok(Self { schema, in_millis: converter.in_millis, hidden: hidden.collect() })
     }
 
@@ -105,6 +109,16 @@ impl HudiColumns {
         let rules = HudiTypeRules { in_millis: self.in_millis.clone() };
         Mapping::Retyped(version.map(|version| version.names.clone()), Arc::new(rules))
     }
+}
+
+/// The comment of each top-level column that has one.
+fn comments(avro: Option<&str>) -> HashMap<String, String> {
+    let record: serde_json::Value = serde_json::from_str(avro.unwrap_or_default()).unwrap_or_default();
+    let comment = |field: &serde_json::Value| {
+        let text = field["doc"].as_str().filter(|text| !text.is_empty())?;
+        Some((field["name"].as_str()?.to_owned(), text.to_owned()))
+    };
+    record["fields"].as_array().into_iter().flatten().filter_map(comment).collect()
 }
 
 struct AvroSchemaConverter<'a> {

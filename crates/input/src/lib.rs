@@ -27,7 +27,7 @@ mod tests;
 mod value;
 mod zip_archive;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -53,7 +53,7 @@ pub use crate::settings::{
     SOURCE_TABLES,
 };
 pub use crate::source::events::split::{SplitStream, split};
-pub use crate::source::events::{LogPosition, Origins, SourceTable, SourceTableGuard, StreamReach};
+pub use crate::source::events::{FeedHistory, LogPosition, Origins, SourceTable, SourceTableGuard, StreamReach};
 pub use crate::source_type::{Database, SourceType, record_source_type};
 pub use crate::value::retype::retyped;
 pub use crate::zip_archive::unpacked;
@@ -104,6 +104,8 @@ pub struct Input {
     pub origins: Origins,
     /// Whether it is a part that [`split`] made. No setting of an inbox applies to one.
     pub is_routed: bool,
+    /// Whether its route sends several source tables to one table on purpose.
+    pub merges_tables: bool,
     /// Keeps the bytes on disk, if they are a copy that was made for this input.
     pub temporary: Option<Arc<tempfile::TempPath>>,
 }
@@ -111,7 +113,7 @@ pub struct Input {
 impl Input {
     pub fn new(path: PathBuf, name: String) -> Self {
         let (levels, inbox, tally, origins, temporary) = Default::default();
-        Self { path, name, levels, inbox, tally, origins, is_routed: false, temporary }
+        Self { path, name, levels, inbox, tally, origins, is_routed: false, merges_tables: false, temporary }
     }
 }
 
@@ -129,14 +131,13 @@ pub struct TargetTable {
     pub properties: BTreeMap<String, String>,
     pub zone: Tz,
     pub checks: Vec<RowCheck>,
-    /// The source tables of the change events in its history.
-    pub fed_from: BTreeSet<String>,
+    pub feed: FeedHistory,
 }
 
 impl TargetTable {
     /// A table with no key, and no rule but its columns' types.
     pub fn new(schema: SchemaRef, properties: BTreeMap<String, String>) -> Self {
-        let (key, key_scope, ordering, transform_levels, zone, checks, fed_from) =
+        let (key, key_scope, ordering, transform_levels, zone, checks, feed) =
             Default::default();
         Self {
             schema,
@@ -147,7 +148,7 @@ impl TargetTable {
             properties,
             zone,
             checks,
-            fed_from,
+            feed,
         }
     }
 
@@ -155,7 +156,7 @@ impl TargetTable {
         let patterns =
             self.properties.get(SOURCE_TABLES).into_iter().flat_map(|list| list.split(','));
         SourceTableGuard {
-            fed_from: self.fed_from.clone(),
+            fed_from: self.feed.tables.clone(),
             patterns: patterns.map(|it| it.trim().to_owned()).collect(),
         }
     }
@@ -177,8 +178,8 @@ impl TargetTable {
             held_bytes: limits::held_bytes(env.memory.limit()),
             has_positions: positions.is_some() && positions == self.ordering,
             origins: input.origins.clone(),
-            // A route says where a source table's events belong.
-            guard: (!input.is_routed && !self.schema.as_struct().fields().is_empty())
+            replaced_up_to: self.feed.replaced_up_to.clone(),
+            guard: (!input.merges_tables && !self.schema.as_struct().fields().is_empty())
                 .then(|| self.guard()),
             is_routed: input.is_routed,
             is_surveyed: false,
@@ -246,6 +247,9 @@ pub fn read(
         }
     };
     let rows = contain_panic(|| {
+        if mode == DropMode::Replace {
+            expected.check_dump_is_current()?;
+        }
         let (source, rules) = open(input, &expected, target.zone)?;
         let filter = BadRowFilter {
             // Leaving a row out would delete the stored one.

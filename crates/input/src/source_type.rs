@@ -19,18 +19,56 @@ pub struct SourceType {
     pub dimensions: usize,
     /// The width of MySQL's `BIT`.
     pub bits: Option<u32>,
+    pub labels: Option<Labels>,
+}
+
+/// The members of one of MySQL's `ENUM`s or `SET`s. Its log has their numbers.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Labels {
+    is_set: bool,
+    names: Vec<String>,
+}
+
+impl Labels {
+    /// Reads a type such as `enum('a','it''s')`.
+    fn of(spelled: &str) -> Option<Self> {
+        let (kind, list) = spelled.split_once("('")?;
+        let is_set = kind.eq_ignore_ascii_case("set");
+        let mut rest = list.chars().peekable();
+        let mut names = vec![String::new()];
+        while let Some(character) = rest.next() {
+            if character != '\'' || rest.next_if_eq(&'\'').is_some() {
+                names.last_mut()?.push(character);
+            } else if rest.by_ref().find(|it| matches!(it, '\'' | ')')) == Some('\'') {
+                names.push(String::new());
+            } else {
+                break;
+            }
+        }
+        (is_set || kind.eq_ignore_ascii_case("enum")).then_some(Self { is_set, names })
+    }
+
+    /// An `ENUM` counts from one, with zero for the empty text. A `SET` has a bit for each member.
+    pub fn spell(&self, number: i64) -> Option<String> {
+        if self.is_set {
+            let members = self.names.iter().zip(0..64).filter(|(_, bit)| number >> bit & 1 == 1);
+            return Some(members.map(|(name, _)| name.as_str()).collect::<Vec<_>>().join(","));
+        }
+        let place = usize::try_from(number).ok()?.checked_sub(1);
+        place.map_or(Some(String::new()), |place| self.names.get(place).cloned())
+    }
 }
 
 impl From<P> for SourceType {
     fn from(element: P) -> Self {
-        Self { element, dimensions: 0, bits: None }
+        Self { element, dimensions: 0, bits: None, labels: None }
     }
 }
 
 impl SourceType {
     /// The home of a type as its database spells it, such as `int(11) unsigned` or `text[]`.
     pub fn of(database: Database, spelled: &str) -> Option<Self> {
-        let spelled = spelled.to_lowercase();
+        let (labels, spelled) = (Labels::of(spelled), spelled.to_lowercase());
         let (head, sizes, tail) = match spelled.split_once('(') {
             Some((head, rest)) => rest.rsplit_once(')').map(|(sizes, tail)| (head, sizes, tail))?,
             None => (&*spelled, "", ""),
@@ -49,7 +87,18 @@ impl SourceType {
         };
         let bits =
             sizes.first().copied().filter(|_| database == Database::Mysql && words == ["bit"]);
-        Some(Self { element, dimensions, bits })
+        Some(Self { element, dimensions, bits, labels })
+    }
+
+    /// The type of a column that was made from one of MySQL's `BIT`s.
+    pub fn of_bit_column(column: &NestedField) -> Option<Self> {
+        Self::of(Database::Mysql, recorded_source_type(column).filter(|it| it.starts_with("bit("))?)
+    }
+
+    /// The bytes that MySQL stores for a `BIT` with this number, which may have wrapped round.
+    pub fn bytes_of_bits(&self, number: i128) -> Option<Vec<u8>> {
+        let all = number.to_be_bytes();
+        Some(all.get(all.len().checked_sub(self.bits?.div_ceil(8) as usize)?..)?.to_vec())
     }
 }
 

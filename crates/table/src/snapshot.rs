@@ -91,11 +91,17 @@ pub struct DropSource {
     /// The source tables of its change events.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub tables: BTreeSet<String>,
+    /// The furthest place in the source's log that its events have.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub position: Option<String>,
+    /// If it replaced a mirrored table's rows, the furthest place that the table had reached.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub replaced_up_to: Option<String>,
 }
 
 impl DropSource {
     pub fn new(id: uuid::Uuid, name: String, sha256: String, uid: u32) -> Self {
-        Self { id, name, sha256, uid, tables: BTreeSet::new() }
+        Self { id, name, sha256, uid, tables: BTreeSet::new(), position: None, replaced_up_to: None }
     }
 }
 

@@ -305,8 +305,13 @@ impl<'d, 'r> SharedCommit<'d, 'r> {
             let mut own = request.sources.clone();
             for input in &request.inputs {
                 let names = input.origins.table_names();
-                unrouted.extend(names.iter().filter(|_| !input.is_routed).cloned());
-                own.iter_mut().take(1).for_each(|first| first.tables.extend(names.clone()));
+                unrouted.extend(names.iter().filter(|_| !input.merges_tables).cloned());
+                let Some(first) = own.first_mut() else { continue };
+                first.tables.extend(names);
+                first.position = first.position.take().max(input.origins.furthest());
+                if request.mode == DropMode::Replace {
+                    first.replaced_up_to.clone_from(&schema.target.feed.furthest);
+                }
             }
             sources.extend(own);
         }

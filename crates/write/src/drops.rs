@@ -5,7 +5,7 @@
 //! files. Should a later row be out of order, or need values from another key, that plan is given
 //! up and the drop sorted.
 
-use std::collections::BTreeSet;
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -20,7 +20,7 @@ use tarnfs_base::env::Env;
 use tarnfs_base::error::{Result, bail, err};
 use tarnfs_base::properties::Properties;
 use tarnfs_input::{
-    AUTO_ADD, DropMode, Input, InputRows, Presence, SAME_KEY, TargetTable, has_nan,
+    AUTO_ADD, DropMode, FeedHistory, Input, InputRows, Presence, SAME_KEY, TargetTable, has_nan,
 };
 use tarnfs_table::parquet_file::Batches;
 use tarnfs_table::{REMEMBERED_DELETES, WriteBase};
@@ -132,7 +132,7 @@ impl DropSchema {
             properties,
             zone: base.description().time_zone()?,
             checks: base.checks(schema)?,
-            fed_from: fed_from(base),
+            feed: FeedHistory::of(base.snapshots()),
         };
         Ok(Self { keys, target })
     }
@@ -179,11 +179,7 @@ impl DropSchema {
     }
 }
 
-fn fed_from(base: &dyn WriteBase) -> BTreeSet<String> {
-    let sources = base.snapshots().iter().flat_map(|snapshot| &snapshot.sources);
-    let names: BTreeSet<_> = sources.flat_map(|source| &source.tables).collect();
-    names.into_iter().cloned().collect()
-}
+
 
 impl PartialEq for DropSchema {
     fn eq(&self, other: &Self) -> bool {

@@ -8,10 +8,10 @@ use std::sync::Arc;
 use iceberg::spec::Schema;
 
 use tarnfs_base::error::{Result, bail};
-use tarnfs_input::{Database, INBOX_PREFIX, SOURCE_TABLES, SourceType, record_source_type};
-use tarnfs_table::{TableFormat, type_text};
+use tarnfs_input::{Database, INBOX_PREFIX, SOURCE_TABLES, SourceTable, SourceType, record_source_type, AUTO_ADD};
+use tarnfs_table::{TableFormat, Writable, type_text};
 
-use super::Definition;
+use super::{Alteration, Definition, alter};
 use super::create::in_format;
 use super::types::parse_column;
 
@@ -27,11 +27,15 @@ struct DeclaredTable {
     key: Vec<String>,
 }
 
+#[derive(PartialEq)]
 struct DeclaredColumn {
     name: String,
     of: String,
-    is_dumped: bool,
+
 }
+
+/// Gives the path of the table for a source table, or none to leave it out.
+pub type Placement<'a> = &'a dyn Fn(&SourceTable) -> Result<Option<Vec<String>>>;
 
 /// A definition for each `CREATE TABLE`, with the table's path. `mapped` gives the table type to use
 /// for some of the database's. A refusal lists every column that has none.
@@ -39,10 +43,24 @@ pub fn definitions(
     sql: &str,
     mapped: &[(String, String)],
     format: TableFormat,
+    routed: Option<Placement>,
 ) -> Result<Vec<(Vec<String>, Definition)>> {
-    let tables = statements::read(sql)?;
-    if tables.is_empty() {
+    let declared = statements::read(sql)?;
+    if declared.is_empty() {
         bail!(Invalid, "it has no CREATE TABLE; give what pg_dump -s or mysqldump -d writes");
+    }
+    // Tables of the same name in several schemas are told apart by a directory for each schema.
+    let names_repeat =
+        declared.iter().map(|it| &it.name).collect::<HashSet<_>>().len() < declared.len();
+    let (mut paths, mut tables) = (Vec::new(), Vec::new());
+    for table in &declared {
+        let (schema, name) = (table.within.clone(), table.name.clone());
+        let path = match routed {
+            Some(place) => place(&SourceTable { database: None, schema, table: name })?,
+            None => Some(schema.into_iter().filter(|_| names_repeat).chain([name]).collect()),
+        };
+        tables.extend(path.is_some().then_some(table));
+        paths.extend(path);
     }
     let homeless = tables.iter().flat_map(|table| {
         let columns = table.columns.iter().filter(|column| table.home(column, mapped).is_none());
@@ -58,15 +76,39 @@ pub fn definitions(
              --map-type 'numeric=decimal(38,9)' or --map-type interval=string:{homeless}"
         );
     }
-    // Tables of the same name in several schemas are told apart by a directory for each schema.
-    let names_repeat =
-        tables.iter().map(|it| &it.name).collect::<HashSet<_>>().len() < tables.len();
-    let define = |table: &DeclaredTable| {
-        let path =
-            table.within.iter().filter(|_| names_repeat).chain([&table.name]).cloned().collect();
-        Ok((path, table.definition(mapped, format)?))
-    };
-    tables.iter().map(define).collect()
+    let (mut definitions, mut places) = (Vec::new(), HashMap::new());
+    for (path, table) in paths.into_iter().zip(tables) {
+        let (place, first) = *places.entry(path.clone()).or_insert((definitions.len(), table));
+        if (&first.columns, &first.key) != (&table.columns, &table.key) {
+            let (one, other, path) = (&first.name, &table.name, path.join("/"));
+            bail!(Invalid, "{one} and {other} both go to {path}, and their columns or keys differ");
+        } else if place == definitions.len() {
+            definitions.push((path, table.definition(mapped, format)?));
+        }
+    }
+    Ok(definitions)
+}
+
+/// Lets a mirrored table that exists load dumps of a later schema. Gives whether it changed.
+pub fn follow(head: &dyn Writable, declared: &Definition) -> Result<bool> {
+    let table = head.last_seen().definition()?;
+    let is_of_dump = |key: &String| key.starts_with(&format!("{INBOX_PREFIX}{DUMP_INBOX}."));
+    let adds_columns = table.properties.get(AUTO_ADD).is_some_and(|it| it == "true");
+    let mut alterations = Vec::new();
+    for column in declared.columns.as_struct().fields().iter().filter(|_| adds_columns) {
+        if table.schema.field_by_name_case_insensitive(&column.name).is_none() {
+            let (name, of) = (column.name.clone(), type_text(&column.field_type));
+            alterations.push(Alteration::AddColumn { name, of });
+        }
+    }
+    // A setting that the user has changed stays, but for the list of columns.
+    let mut settings = declared.properties.clone();
+    settings.retain(|key, value| match table.properties.get(key) {
+        Some(old) => is_of_dump(key) && key.ends_with(".columns") && old != value,
+        None => is_of_dump(key) && adds_columns,
+    });
+    alterations.extend((!settings.is_empty()).then_some(Alteration::Set(settings)));
+    alterations.iter().try_for_each(|it| alter(head, it, false)).map(|()| !alterations.is_empty())
 }
 
 impl DeclaredTable {
@@ -114,7 +156,7 @@ impl DeclaredTable {
         let mut properties =
             HashMap::from([(SOURCE_TABLES.to_owned(), source.replace([',', '*'], "?"))]);
         let dumped: Vec<_> =
-            self.columns.iter().filter(|it| it.is_dumped).map(|it| it.name.as_str()).collect();
+            self.columns.iter().map(|it| it.name.as_str()).collect();
         let settings = [
             ("dialect", if is_mysql { "mysql-tab" } else { "pg-text" }),
             ("header", "false"),

@@ -34,6 +34,9 @@ struct SchemaReader {
 
 pub fn read(sql: &str) -> Result<Vec<DeclaredTable>> {
     let (database, sql) = (database_of(sql), sql.trim_start_matches('\u{feff}'));
+    if sql.starts_with("PGDMP") {
+        bail!(Invalid, "it is an archive of pg_dump's; `pg_restore -s -f FILE` writes its schema as SQL");
+    }
     let dialect: &dyn Dialect =
         if database == Database::Mysql { &MySqlDialect {} } else { &PostgreSqlDialect {} };
     let tokens = Tokenizer::new(dialect, &without_client_commands(sql)).tokenize_with_location();
@@ -41,7 +44,10 @@ pub fn read(sql: &str) -> Result<Vec<DeclaredTable>> {
         err!(Invalid, "{error}; dump only the schema, with pg_dump -s or mysqldump -d")
     })?;
     tokens.retain(|it| !matches!(it.token, Token::Whitespace(_)));
-    let (in_use, aliases, tables) = Default::default();
+    // The dump of one MySQL database names it only in its heading.
+    let heading = sql.lines().take(10).find_map(|it| it.strip_prefix("-- Host: ")?.split_once("Database: "));
+    let in_use = heading.map(|(_, name)| name.trim().to_owned()).filter(|name| !name.is_empty());
+    let (aliases, tables) = Default::default();
     let mut reader = SchemaReader { database, dialect, in_use, aliases, tables };
     for statement in tokens.split(|it| it.token == Token::SemiColon) {
         let Some(first) = statement.first() else { continue };
@@ -173,14 +179,7 @@ impl SchemaReader {
         if find(options, &[K::PRIMARY, K::KEY]).is_some() {
             table.key = vec![name.clone()];
         }
-        // PostgreSQL's `COPY` leaves out a column that is computed from others.
-        let is_computed = find(options, &[K::GENERATED, K::ALWAYS, K::AS]).is_some()
-            && find(options, &[K::IDENTITY]).is_none();
-        table.columns.push(DeclaredColumn {
-            name,
-            of: self.resolved(&spelled),
-            is_dumped: is_mysql || !is_computed,
-        });
+        table.columns.push(DeclaredColumn { name, of: self.resolved(&spelled) });
         Ok(())
     }
 

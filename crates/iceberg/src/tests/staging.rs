@@ -104,13 +104,7 @@ fn snapshots_are_labelled_and_totalled_as_the_specification_says() {
 fn counts_sources_and_a_new_schema_are_recorded_with_the_snapshot() {
     let table = IcebergFixture::new(FormatVersion::V2);
     let counts = Some(Counts { stale: 3, ..Counts::default() });
-    let source = DropSource {
-        tables: Default::default(),
-        id: table.env.clock.uuid(),
-        name: "a\"b.csv".into(),
-        sha256: "00".into(),
-        uid: 7,
-    };
+    let source = DropSource::new(table.env.clock.uuid(), "a\"b.csv".into(), "00".into(), 7);
     let wider =
         schema([column(1, "id", PrimitiveType::Long), column(2, "part", PrimitiveType::String)]);
     let change = SnapshotUpdate {

@@ -47,11 +47,32 @@ pub struct ExpectedColumns {
     /// Whether the table is ordered by its rows' places in their source's log.
     pub has_positions: bool,
     pub origins: Origins,
+    /// See [`events::FeedHistory::replaced_up_to`].
+    pub replaced_up_to: Option<String>,
     pub guard: Option<SourceTableGuard>,
     /// See [`Input::is_routed`].
     pub is_routed: bool,
     /// Whether the file is read only to learn its columns, so that a type which differs is no fault.
     pub is_surveyed: bool,
+}
+
+impl ExpectedColumns {
+    /// A dump names no columns. Once a mirrored table has gained one, the list in the inbox's
+    /// settings may put a new dump's values under the wrong names.
+    pub fn check_dump_is_current(&self) -> Result<()> {
+        let listed = &self.settings.dialect.columns;
+        let newest = self.names.fields.iter().rposition(|it| it.name != crate::SOURCE_POSITION);
+        let is_listed = |column| listed.iter().any(|name| self.names.find(name) == Some(column));
+        match newest.filter(|it| self.has_positions && !listed.is_empty() && !is_listed(*it)) {
+            Some(column) => bail!(
+                Invalid,
+                "the inbox's list of columns lacks {}, the table's newest; run `tarnfs create --ddl` \
+                 with the source's present schema, or drop the column if the source has",
+                self.names.fields[column].name
+            ),
+            None => Ok(()),
+        }
+    }
 }
 
 pub struct InputSource {

@@ -2,7 +2,8 @@
 //!
 //! MySQL writes such a column's bytes as they are, with a backslash before a tab or a line end.
 //! People also select them as `CONCAT('0x', HEX(c))`. Each column of a file must be all one or all
-//! the other, unless the inbox says that they are raw.
+//! the other, unless the inbox says that they are raw. A `BIT` has no backslashes, so only its width
+//! tells where it ends.
 
 use std::io::{self, BufRead, BufReader, Cursor, Read};
 use std::sync::Arc;
@@ -14,7 +15,7 @@ use tarnfs_table::TextDialect;
 
 use super::ExpectedColumns;
 use super::csv::dump;
-use crate::limits;
+use crate::{SourceType, limits};
 
 pub struct HexadecimalBytes {
     dump: BufReader<Box<dyn Read + Send>>,
@@ -29,6 +30,8 @@ pub struct HexadecimalBytes {
 struct DumpColumn {
     name: String,
     is_binary: bool,
+    /// How many bytes it has, if it is a raw `BIT`.
+    width: Option<usize>,
     /// Whether its values so far were hexadecimal digits.
     has_digits: Option<bool>,
 }
@@ -48,11 +51,24 @@ impl HexadecimalBytes {
         Self { dump, expected, records: 0, columns, spelled: Cursor::default() }
     }
 
-    fn next_record(&mut self) -> Result<Vec<u8>> {
+    /// The next record, with the bytes of each `BIT` escaped as those of other columns are.
+    fn read_record(&mut self) -> Result<Vec<u8>> {
         let mut record = Vec::new();
         // A record that is longer than the limit is refused once it has been passed on.
         let mut dump = self.dump.by_ref().take(limits::RECORD_BYTES as u64 + 1);
+        let with_bits = self.columns.iter().rposition(|it| it.width.is_some()).map_or(0, |at| at + 1);
+        for column in &self.columns[..with_bits] {
+            column.width.map_or(Ok(()), |width| read_bits(&mut dump, width, &mut record))?;
+            if read_field(&mut dump, &mut record)? != Some(b'\t') {
+                return Ok(record);
+            }
+        }
         while dump.read_until(b'\n', &mut record)? > 0 && is_escaped(&record, record.len() - 1) {}
+        Ok(record)
+    }
+
+    fn next_record(&mut self) -> Result<Vec<u8>> {
+        let record = self.read_record()?;
         let dialect = self.expected.settings.dialect.clone();
         let (is_header, is_row) = (
             self.records == dialect.skip_lines,
@@ -113,10 +129,46 @@ impl DumpColumn {
     }
 }
 
+/// Reads to the end of a field, and gives the tab or the line end that ends it.
+fn read_field(dump: &mut impl BufRead, record: &mut Vec<u8>) -> io::Result<Option<u8>> {
+    for byte in dump.bytes() {
+        let byte = byte?;
+        record.push(byte);
+        if matches!(byte, b'\t' | b'\n') && !is_escaped(record, record.len() - 1) {
+            return Ok(Some(byte));
+        }
+    }
+    Ok(None)
+}
+
+/// Reads the bytes of a `BIT`, or the `\N` of a null.
+fn read_bits(dump: &mut impl BufRead, width: usize, record: &mut Vec<u8>) -> io::Result<()> {
+    let mut bytes = Vec::with_capacity(width + 1);
+    while let Some(&next) = dump.fill_buf()?.first() {
+        if bytes == b"\\N" && matches!(next, b'\t' | b'\n') {
+            record.extend(bytes);
+            return Ok(());
+        } else if bytes.len() >= width && (&bytes[..], next) != (b"\\", b'N') {
+            break;
+        }
+        bytes.push(next);
+        dump.consume(1);
+    }
+    for byte in bytes {
+        record.extend(matches!(byte, b'\t' | b'\n' | b'\\').then_some(b'\\'));
+        record.push(byte);
+    }
+    Ok(())
+}
+
 fn columns(expected: &ExpectedColumns, names: impl Iterator<Item = String>) -> Vec<DumpColumn> {
+    let settings = &expected.settings;
     let column = |name: String| {
-        let is_binary = expected.names.field(&name).is_some_and(|it| is_binary(&it.field_type));
-        DumpColumn { name, is_binary, has_digits: None }
+        let field = expected.names.field(&name).filter(|it| is_binary(&it.field_type));
+        let bits = field.and_then(|it| SourceType::of_bit_column(it)?.bits);
+        let width = bits.filter(|_| settings.has_raw_bytes && !settings.dialect.has_header);
+        let (is_binary, width) = (field.is_some(), width.map(|bits| bits.div_ceil(8) as usize));
+        DumpColumn { name, is_binary, width, has_digits: None }
     };
     names.map(column).collect()
 }

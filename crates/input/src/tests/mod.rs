@@ -57,7 +57,7 @@ fn table(columns: &str) -> TestTable {
         properties: BTreeMap::new(),
         zone: Tz::UTC,
         checks: Vec::new(),
-        fed_from: Default::default(),
+        feed: Default::default(),
     };
     TestTable { target, mode: DropMode::Upsert, levels: Vec::new() }
 }

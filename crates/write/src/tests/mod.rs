@@ -92,13 +92,7 @@ impl WriteFixture {
                 .unwrap();
             Input::new(path, "rows.jsonl".into())
         };
-        let source = DropSource {
-            id: uuid::Uuid::new_v4(),
-            name: "rows".into(),
-            sha256: String::new(),
-            uid: 0,
-            tables: Default::default(),
-        };
+        let source = DropSource::new(uuid::Uuid::new_v4(), "rows".into(), String::new(), 0);
         DropRequest {
             stated_rows: None,
             sources: vec![source],

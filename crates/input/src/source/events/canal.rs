@@ -3,12 +3,13 @@
 use serde_json::value::RawValue;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use tarnfs_base::error::Result;
+use tarnfs_base::error::{Result, bail};
 
 use super::origin::{EventOrigin, Producer, SourceTable};
 use super::{
-    ChangeEvent, Emit, EventReader, LogPosition, RecordKind, RowOperation, parse, truncate_refusal,
+    ChangeEvent, Emit, EventReader, LogPosition, RecordKind, RowOperation, parse,
 };
+use crate::block::shown;
 use crate::object::JsonObject;
 use crate::source_type::{Database, SourceType};
 
@@ -21,7 +22,11 @@ pub fn read(reader: &EventReader, record: &JsonObject, emit: Emit) -> Result<Rec
         Some("INSERT") => RowOperation::Create,
         Some("UPDATE") => RowOperation::Update,
         Some("DELETE") => RowOperation::Delete,
-        Some("TRUNCATE") => return Err(truncate_refusal("take the message out of the file")),
+        Some("INIT") => RowOperation::Read,
+        Some("TRUNCATE") => RowOperation::Truncate,
+        Some(other) if record.get("data").is_some_and(|rows| rows.get() != "[]") => {
+            bail!(Invalid, "type {} is not INSERT, UPDATE, DELETE or INIT", shown(other))
+        }
         // The rows that follow a change of schema declare their new columns themselves.
         _ => return Ok(RecordKind::Events),
     };
@@ -42,6 +47,10 @@ pub fn read(reader: &EventReader, record: &JsonObject, emit: Emit) -> Result<Rec
         })?;
     // Its `id` begins again at each restart, and `es` is when a statement began, so neither orders.
     let position = record.text("gtid").and_then(|set| LogPosition::of_gtid_set(&set));
+    if operation == RowOperation::Truncate {
+        let event = ChangeEvent { operation, before: None, after: None, position, id: 0 };
+        return emit(&origin, event).map(|()| RecordKind::Events);
+    }
     let rows: Vec<&RawValue> = parse(record.get("data").unwrap_or(RawValue::NULL), "data")?;
     let changed: Vec<Option<&RawValue>> =
         record.get("old").map_or(Ok(Vec::new()), |it| parse(it, "old"))?;

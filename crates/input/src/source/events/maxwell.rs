@@ -1,12 +1,16 @@
 //! MySQL's changes as Maxwell writes them: a record for each row, which does not declare its types.
 
-use serde_json::value::RawValue;
+use std::borrow::Cow;
+
+use iceberg::spec::{NestedField, PrimitiveType};
+use serde_json::value::{RawValue, to_raw_value};
 
 use tarnfs_base::error::Result;
 
 use super::origin::{EventOrigin, Producer, SourceTable};
-use super::{ChangeEvent, Emit, EventReader, LogPosition, RecordKind, RowOperation};
+use super::{ChangeEvent, Emit, EventReader, LogPosition, RecordKind, RowOperation, parse};
 use crate::object::JsonObject;
+use crate::source_type::{SourceType, recorded_source_type};
 
 /// The types of record that have no row.
 #[rustfmt::skip]
@@ -30,6 +34,19 @@ pub fn wrote(record: &JsonObject) -> bool {
     let is_announcement = || record.text("type").is_some_and(|it| ANNOUNCEMENTS.contains(&&*it));
     record.get("database").is_some()
         && (has_row && operation(record).is_some() || is_announcement())
+}
+
+/// Maxwell writes a SET as a list, where MySQL has text with commas, and a BIT column as a number.
+pub fn value<'v>(value: &'v RawValue, field: &NestedField) -> Result<Cow<'v, RawValue>> {
+    let text = if value.get().starts_with('[') && recorded_source_type(field) == Some("set") {
+        Some(parse::<Vec<String>>(value, "a set")?.join(","))
+    } else if *field.field_type == PrimitiveType::Binary.into() {
+        let bytes = || SourceType::of_bit_column(field)?.bytes_of_bits(value.get().parse().ok()?);
+        bytes().map(hex::encode)
+    } else {
+        None
+    };
+    Ok(text.map(|it| to_raw_value(&it)).transpose()?.map_or(Cow::Borrowed(value), Cow::Owned))
 }
 
 pub fn read(reader: &EventReader, record: &JsonObject, emit: Emit) -> Result<RecordKind> {

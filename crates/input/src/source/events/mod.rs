@@ -7,6 +7,7 @@
 
 mod canal;
 mod debezium;
+mod history;
 mod maxwell;
 mod origin;
 mod position;
@@ -19,8 +20,9 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use tarnfs_base::error::{Error, Result, err};
+use tarnfs_base::error::{Result, err};
 
+pub use self::history::FeedHistory;
 pub use self::origin::{EventOrigin, Origins, SourceTable, SourceTableGuard};
 pub use self::position::{LogPosition, StreamReach};
 pub use self::rows::EventRows;
@@ -53,6 +55,8 @@ pub enum RowOperation {
     Read,
     Update,
     Delete,
+    /// The table was emptied. No table takes this event, but a route may skip it.
+    Truncate,
     /// The record has a schema but is no event, as after Debezium's `ExtractNewRecordState`.
     Plain,
 }
@@ -114,10 +118,4 @@ fn parse<'a, T: Deserialize<'a>>(json: &'a RawValue, member: &str) -> Result<T> 
     })
 }
 
-/// `remedy` says how to keep truncates out of the stream.
-fn truncate_refusal(remedy: &str) -> Error {
-    err!(
-        Invalid,
-        "a truncate event cannot be applied by key; empty the table yourself, and {remedy}"
-    )
-}
+

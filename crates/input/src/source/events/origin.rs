@@ -10,6 +10,7 @@ use xxhash_rust::xxh3::Xxh3Default;
 
 use tarnfs_base::error::{Result, bail};
 
+use super::LogPosition;
 use super::debezium::ConnectSchema;
 use crate::block::shown;
 use crate::limits;
@@ -85,9 +86,13 @@ impl EventOrigin {
     }
 }
 
-/// The origins that reading a file has met so far, each with the first line that has it.
+/// The origins that reading a file has met so far.
 #[derive(Clone, Default)]
-pub struct Origins(Arc<Mutex<HashMap<u128, (u64, Arc<EventOrigin>)>>>);
+pub struct Origins {
+    /// Each with the first line that has it.
+    known: Arc<Mutex<HashMap<u128, (u64, Arc<EventOrigin>)>>>,
+    furthest: Arc<Mutex<Option<LogPosition>>>,
+}
 
 impl std::fmt::Debug for Origins {
     fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
@@ -105,7 +110,7 @@ impl Origins {
     ) -> Result<Arc<EventOrigin>> {
         let mut hasher = Xxh3Default::new();
         facts.hash(&mut hasher);
-        let (id, mut known) = (hasher.digest128(), self.0.lock());
+        let (id, mut known) = (hasher.digest128(), self.known.lock());
         if let Some((first_line, origin)) = known.get_mut(&id) {
             *first_line = line.min(*first_line);
             return Ok(origin.clone());
@@ -122,23 +127,33 @@ impl Origins {
         Ok(origin)
     }
 
+    pub(super) fn reach(&self, position: LogPosition) {
+        let mut furthest = self.furthest.lock();
+        *furthest = Some(position).max(*furthest);
+    }
+
+    /// The furthest position that has been given to a table that is ordered by them.
+    pub fn furthest(&self) -> Option<String> {
+        self.furthest.lock().map(|position| position.to_string())
+    }
+
     pub(super) fn add(&self, line: u64, origin: &Arc<EventOrigin>) {
-        self.0.lock().entry(origin.id).or_insert_with(|| (line, origin.clone()));
+        self.known.lock().entry(origin.id).or_insert_with(|| (line, origin.clone()));
     }
 
     pub(super) fn get(&self, id: u128) -> Option<Arc<EventOrigin>> {
-        Some(self.0.lock().get(&id)?.1.clone())
+        Some(self.known.lock().get(&id)?.1.clone())
     }
 
     /// In the order of the file.
     pub fn all(&self) -> Vec<Arc<EventOrigin>> {
-        let mut all: Vec<_> = self.0.lock().values().cloned().collect();
+        let mut all: Vec<_> = self.known.lock().values().cloned().collect();
         all.sort_by_key(|(line, origin)| (*line, origin.id));
         all.into_iter().map(|(_, origin)| origin).collect()
     }
 
     pub fn table_names(&self) -> BTreeSet<String> {
-        self.0.lock().values().filter_map(|(_, it)| Some(it.table.as_ref()?.name())).collect()
+        self.known.lock().values().filter_map(|(_, it)| Some(it.table.as_ref()?.name())).collect()
     }
 }
 

@@ -45,7 +45,7 @@ impl LogPosition {
 pub struct StreamReach {
     /// Whether they end inside a transaction, if any of them tells.
     pub is_in_transaction: Option<bool>,
-    pub last: Option<LogPosition>,
+    /// The furthest of their events, and of the commits that they announce.
     pub highest: Option<LogPosition>,
 }
 
@@ -53,7 +53,7 @@ impl StreamReach {
     pub fn then(self, later: Self) -> Self {
         Self {
             is_in_transaction: later.is_in_transaction.or(self.is_in_transaction),
-            last: later.last.or(self.last),
+
             highest: later.highest.max(self.highest),
         }
     }

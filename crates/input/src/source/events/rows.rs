@@ -18,9 +18,9 @@ use tarnfs_base::error::{Context, Result, bail, err};
 use super::debezium::{self, ConnectSchema};
 use super::origin::{Connector, EventOrigin, Producer};
 use super::split::RoutedEvent;
-use super::{ChangeEvent, EventReader, RecordKind, RowOperation, parse};
+use super::{ChangeEvent, EventReader, RecordKind, RowOperation, maxwell, parse};
 use crate::block::shown;
-use crate::differences::declared_differences;
+use crate::differences::{Difference, declared_differences};
 use crate::names::{CHANGE_ID, OPERATION, SOURCE_POSITION};
 use crate::object::JsonObject;
 use crate::source::ExpectedColumns;
@@ -113,6 +113,11 @@ impl EventAtLine<'_> {
         let image =
             |json: Option<_>, name| json.map(|it| parse::<JsonObject>(it, name)).transpose();
         let (mut before, mut after) = (image(before, "before")?, image(after, "after")?);
+        // Maxwell can be set to leave nulls out. It lists a column among the old values only if it changed.
+        if let (Producer::Maxwell, Some(before), Some(after)) = (self.origin.producer, &before, &mut after) {
+            let nulls = before.0.iter().map(|(name, _)| (name.clone(), RawValue::NULL));
+            after.fill_from(&JsonObject(nulls.collect()));
+        }
         // These producers leave out of one image what is the same in the other.
         if !matches!(self.origin.producer, Producer::Debezium(_))
             && let (Some(before), Some(after)) = (&mut before, &mut after)
@@ -123,6 +128,11 @@ impl EventAtLine<'_> {
             }
         }
         let change = match (operation, &before, &after) {
+            (RowOperation::Truncate, ..) => bail!(
+                Invalid,
+                "a truncate event cannot be applied by key; drop the events before it, empty the \
+                 table yourself, and then drop those after it"
+            ),
             (RowOperation::Delete, Some(before), _) => {
                 return self.push(before, RowChange::Delete, rows);
             }
@@ -130,7 +140,7 @@ impl EventAtLine<'_> {
                 bail!(Invalid, "the event has no row; give the source table a key")
             }
             (RowOperation::Update, ..)
-                if self.expected.is_routed && self.expected.key.is_empty() =>
+                if self.expected.is_routed && self.expected.key.is_empty() && !self.expected.is_surveyed =>
             {
                 bail!(Invalid, "the table has no key, so its rows cannot be updated")
             }
@@ -182,7 +192,19 @@ impl EventAtLine<'_> {
 
     fn position(&self) -> Result<Option<String>> {
         let remedy = match (self.event.position, self.event.operation, self.origin.producer) {
-            (Some(position), ..) => return Ok(Some(position.to_string())),
+            (Some(position), ..) => {
+                let text = position.to_string();
+                if self.expected.replaced_up_to.as_ref().is_some_and(|replaced| text <= *replaced) {
+                    bail!(
+                        Invalid,
+                        "the event is older than the dump that replaced the table's rows, and would \
+                         undo it; begin the stream after the gap, or if the source's log has begun \
+                         again, make the table again"
+                    );
+                }
+                self.expected.origins.reach(position);
+                return Ok(Some(text));
+            }
             (_, RowOperation::Read | RowOperation::Plain, _) => return Ok(None),
             (.., Producer::Debezium(_)) => {
                 "only Debezium's connectors for MySQL, MariaDB and PostgreSQL give one, in `source`"
@@ -210,6 +232,7 @@ impl EventAtLine<'_> {
         for (position, (name, value)) in image.0.iter().enumerate() {
             let column = names.find(name);
             let field = column.map(|column| &*names.fields[column]);
+            field.map_or(Ok(()), |field| self.check_is_still_a_number(field, value))?;
             let decoded = match self.origin.producer {
                 Producer::Debezium(_) if debezium::is_unavailable(value) => {
                     is_partial |= column.is_some();
@@ -232,6 +255,22 @@ impl EventAtLine<'_> {
             members.push((&**name, decoded.context(format_args!("column {name}"))?));
         }
         Ok((members, is_partial || self.leaves_out_a_large_value(image)))
+    }
+
+    /// Where events declare no types, only a value such as `"007"` shows that a number has become text.
+    fn check_is_still_a_number(&self, field: &NestedField, value: &RawValue) -> Result<()> {
+        let ExpectedColumns { settings, is_routed, is_surveyed, .. } = self.expected;
+        if let Type::Primitive(from @ (P::Int | P::Long)) = &*field.field_type
+            && let Some(text) = value.get().strip_prefix('"').and_then(|it| it.strip_suffix('"'))
+            && self.origin.columns.is_empty()
+            && (settings.auto_add || *is_routed)
+            && !is_surveyed
+            && !text.parse::<i64>().is_ok_and(|number| number.to_string() == text)
+        {
+            let (column, from) = (field.name.clone(), from.clone());
+            bail!(Invalid, "{}", Difference::Retyped { column, from, to: P::String });
+        }
+        Ok(())
     }
 
     fn leaves_out_a_large_value(&self, image: &JsonObject) -> bool {
@@ -268,26 +307,23 @@ impl EventAtLine<'_> {
             return Ok(Cow::Borrowed(value));
         };
         if !value.get().starts_with('"') {
-            // Maxwell writes a SET as a list, where MySQL has text with commas.
-            let is_set = value.get().starts_with('[')
-                && recorded_source_type(field).is_some_and(|it| it == "set");
-            let members = is_set.then(|| parse::<Vec<String>>(value, "a set")).transpose()?;
-            return Ok(members
-                .map(|it| to_raw_value(&it.join(",")))
-                .transpose()?
-                .map_or(Cow::Borrowed(value), Cow::Owned));
+            return Ok(match producer {
+                Producer::Maxwell => maxwell::value(value, field)?,
+                _ => Cow::Borrowed(value),
+            });
         }
         let text = || parse::<String>(value, "a value");
+        let declared =
+            || self.origin.columns.iter().find(|(it, _)| it == name).and_then(|it| it.1.as_ref());
         let json = match (&*field.field_type, producer) {
+            (Type::Primitive(P::String), Producer::Canal) => {
+                let labels = declared().and_then(|it| it.labels.as_ref());
+                let text = labels.and_then(|it| it.spell(value.get().trim_matches('"').parse().ok()?));
+                text.map(|it| serde_json::to_string(&it)).transpose()?
+            }
             (Type::Primitive(P::String), _) => None,
             (Type::Primitive(P::Binary | P::Fixed(_)), Producer::Canal | Producer::Maxwell) => {
-                let declared = self
-                    .origin
-                    .columns
-                    .iter()
-                    .find(|(it, _)| it == name)
-                    .and_then(|it| it.1.as_ref());
-                let bytes = bytes_of(&text()?, producer, declared);
+                let bytes = bytes_of(&text()?, producer, declared());
                 let bytes = bytes.ok_or_else(|| {
                     err!(Invalid, "{} is not bytes as {producer:?} writes them", shown(value.get()))
                 })?;
@@ -301,12 +337,9 @@ impl EventAtLine<'_> {
 
 /// Maxwell writes bytes in base64. Canal writes a character for each, and a BIT column as a number.
 fn bytes_of(text: &str, producer: Producer, declared: Option<&SourceType>) -> Option<Vec<u8>> {
-    match (producer, declared.and_then(|it| it.bits)) {
+    match (producer, declared.filter(|it| it.bits.is_some())) {
         (Producer::Maxwell, _) => BASE64_STANDARD.decode(text).ok(),
-        (_, Some(bits)) => {
-            let all = text.parse::<u64>().ok()?.to_be_bytes();
-            Some(all.get(all.len().checked_sub(bits.div_ceil(8) as usize)?..)?.to_vec())
-        }
+        (_, Some(of)) => of.bytes_of_bits(text.parse().ok()?),
         _ => text.chars().map(|character| u8::try_from(character).ok()).collect(),
     }
 }

@@ -146,16 +146,15 @@ fn reduce(text: TextChunk, records: &[JsonRecord], origins: &Origins) -> Result<
         let (object, line) = (record.parse(&text)?, record.line);
         let reader = EventReader { origins, table: None, line };
         let kind = reader.read(&object, &mut |origin, event| {
-            // The events that follow a snapshot of PostgreSQL have positions, though its own have none.
+            // The events that follow a snapshot have positions, though its own may have none.
+            let is_read = event.operation == RowOperation::Read;
             if event.position.is_some()
-                || (origin.producer, event.operation)
-                    == (Producer::Debezium(Connector::Postgresql), RowOperation::Read)
+                || is_read && origin.producer == Producer::Debezium(Connector::Postgresql)
+                || is_read && object.get("position").is_some()
             {
                 reduced.with_positions.insert(origin.id);
             }
-            let (last, highest) = (event.position, event.position);
-            reduced.reach =
-                reduced.reach.then(StreamReach { is_in_transaction: None, last, highest });
+            reduced.reach.highest = reduced.reach.highest.max(event.position);
             serde_json::to_writer(
                 &mut reduced.text,
                 &RoutedEvent { line, origin: origin.id, event },
@@ -170,7 +169,12 @@ fn reduce(text: TextChunk, records: &[JsonRecord], origins: &Origins) -> Result<
                 "line {line}: this is not an event of Debezium, wal2json, Canal or Maxwell; plain rows go in their own table's inbox"
             ),
             RecordKind::Events => {}
-            kind => reduced.reach.is_in_transaction = Some(kind == RecordKind::InTransaction),
+            kind => {
+                reduced.reach = reduced.reach.then(StreamReach {
+                    is_in_transaction: Some(kind == RecordKind::InTransaction),
+                    highest: super::wal2json::position(&object),
+                });
+            }
         }
     }
     Ok(reduced)

@@ -13,7 +13,7 @@ use tarnfs_base::error::{Result, bail};
 
 use super::origin::{EventOrigin, Producer, SourceTable};
 use super::{
-    ChangeEvent, Emit, EventReader, LogPosition, RecordKind, RowOperation, parse, truncate_refusal,
+    ChangeEvent, Emit, EventReader, LogPosition, RecordKind, RowOperation, parse,
 };
 use crate::block::shown;
 use crate::object::{JsonObject, object_of};
@@ -60,8 +60,13 @@ pub fn wrote(record: &JsonObject) -> bool {
     }
 }
 
+/// In format 2, where a row was written, or where a transaction that begins or ends commits.
+pub fn position(record: &JsonObject) -> Option<LogPosition> {
+    LogPosition::parse_lsn(&record.text("lsn")?).map(|lsn| LogPosition(lsn, lsn))
+}
+
 pub fn read(reader: &EventReader, record: &JsonObject, emit: Emit) -> Result<RecordKind> {
-    let lsn = |name| LogPosition::parse_lsn(&record.text(name)?);
+
     let operation = match record.text("action").as_deref() {
         Some("B") => return Ok(RecordKind::InTransaction),
         Some("C") => return Ok(RecordKind::Committed),
@@ -69,8 +74,8 @@ pub fn read(reader: &EventReader, record: &JsonObject, emit: Emit) -> Result<Rec
         Some("I") => RowOperation::Create,
         Some("U") => RowOperation::Update,
         Some("D") => RowOperation::Delete,
-        Some(_) => return Err(truncate_refusal("set wal2json's actions to insert,update,delete")),
-        None => return read_transaction(reader, record, lsn("nextlsn"), emit),
+        Some(_) => RowOperation::Truncate,
+        None => return read_transaction(reader, record, emit),
     };
     let columns =
         |name| record.get(name).map_or(Ok(Vec::new()), |it| parse::<Vec<ColumnValue>>(it, name));
@@ -79,7 +84,7 @@ pub fn read(reader: &EventReader, record: &JsonObject, emit: Emit) -> Result<Rec
         columns: columns("columns")?,
         identity: columns("identity")?,
         key: columns("pk")?.into_iter().map(|it| it.name.into_owned()).collect(),
-        position: lsn("lsn").map(|lsn| LogPosition(lsn, lsn)),
+        position: position(record),
     };
     change.emit(reader, record, 0, emit).map(|()| RecordKind::Events)
 }
@@ -87,9 +92,9 @@ pub fn read(reader: &EventReader, record: &JsonObject, emit: Emit) -> Result<Rec
 fn read_transaction(
     reader: &EventReader,
     record: &JsonObject,
-    end: Option<u64>,
     emit: Emit,
 ) -> Result<RecordKind> {
+    let end = record.text("nextlsn").and_then(|lsn| LogPosition::parse_lsn(&lsn));
     let changes: Vec<JsonObject> = parse(record.get("change").unwrap_or(RawValue::NULL), "change")?;
     for (number, change) in (0..).zip(&changes) {
         let operation = match change.text("kind").as_deref().unwrap_or_default() {

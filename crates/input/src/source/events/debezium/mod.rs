@@ -7,6 +7,8 @@ mod decode;
 mod stand_ins;
 mod temporal;
 
+use std::borrow::Cow;
+
 use serde_json::value::RawValue;
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -17,7 +19,7 @@ pub use self::stand_ins::{is_unavailable, is_zero, may_be_filler};
 
 use super::origin::{Connector, EventOrigin, Producer, SourceTable};
 use super::{
-    ChangeEvent, Emit, EventReader, LogPosition, RecordKind, RowOperation, parse, truncate_refusal,
+    ChangeEvent, Emit, EventReader, LogPosition, RecordKind, RowOperation, parse,
 };
 use crate::block::shown;
 use crate::object::JsonObject;
@@ -57,7 +59,13 @@ fn read_value(
         }
     };
     if is_event(reader, event) {
-        return read_event(reader, event, schema, key, emit).map(|()| RecordKind::Events);
+        let Some(operation) = operation(reader, event)? else { return Ok(RecordKind::Events) };
+        return read_event(reader, event, operation, schema, key, emit);
+    }
+    // By default this is the only trace of a truncate in MySQL.
+    let is_truncate = |ddl: Cow<str>| ddl.trim_start().to_lowercase().starts_with("truncate");
+    if reader.table.is_none() && event.get("source").is_some() && event.text("ddl").is_some_and(is_truncate) {
+        return read_event(reader, event, RowOperation::Truncate, None, None, emit);
     }
     if let Some(kind) = reader.table.is_none().then(|| announcement(event)).flatten() {
         return Ok(kind);
@@ -93,16 +101,11 @@ fn announcement(record: &JsonObject) -> Option<RecordKind> {
     }
 }
 
-fn read_event(
-    reader: &EventReader,
-    event: &JsonObject,
-    schema: Option<&RawValue>,
-    key: Option<&RawValue>,
-    emit: Emit,
-) -> Result<()> {
+/// What an event did to its row, if it has to do with one.
+fn operation(reader: &EventReader, event: &JsonObject) -> Result<Option<RowOperation>> {
     let (before, after) = (event.get("before"), event.get("after"));
     let operation: String = parse(event.member("op").unwrap_or(RawValue::NULL), "op")?;
-    let operation = match (operation.as_str(), before, after) {
+    Ok(Some(match (operation.as_str(), before, after) {
         ("d", None, _) => {
             bail!(Invalid, "the delete has no \"before\"; give the source table a key")
         }
@@ -111,11 +114,22 @@ fn read_event(
         ("r", ..) => RowOperation::Read,
         ("u", ..) => RowOperation::Update,
         ("d", ..) => RowOperation::Delete,
-        ("t", ..) => return Err(truncate_refusal("set the connector's skipped.operations to t")),
+        ("t", ..) => RowOperation::Truncate,
         // A program may write a message of its own to PostgreSQL's log.
-        ("m", ..) if reader.table.is_none() => return Ok(()),
+        ("m", ..) if reader.table.is_none() => return Ok(None),
         (other, ..) => bail!(Invalid, "op {} is not c, r, u or d", shown(other)),
-    };
+    }))
+}
+
+fn read_event(
+    reader: &EventReader,
+    event: &JsonObject,
+    operation: RowOperation,
+    schema: Option<&RawValue>,
+    key: Option<&RawValue>,
+    emit: Emit,
+) -> Result<RecordKind> {
+    let (before, after) = (event.get("before"), event.get("after"));
     let source_json = event.get("source").map_or("", RawValue::get);
     let source = serde_json::from_str(source_json).unwrap_or(JsonObject(Vec::new()));
     let connector = match source.text("connector").as_deref() {
@@ -142,7 +156,7 @@ fn read_event(
     let position = position(connector, operation, &source);
     // The two events of a key change have the same `source`.
     let id = xxh3_64(source_json.as_bytes());
-    emit(&origin, ChangeEvent { operation, before, after, position, id })
+    emit(&origin, ChangeEvent { operation, before, after, position, id }).map(|()| RecordKind::Events)
 }
 
 /// The members of a message's key, less the one that Debezium adds where tables share a topic.
