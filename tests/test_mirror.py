@@ -110,7 +110,6 @@ def test_a_file_is_checked_whole_before_anything_changes(tarnfs):
         ({"source": {"db": "shop", "table": "orders"}, "ddl": "TRUNCATE orders"}, "truncate"),
         (canal("orders", "MERGE", {"id": "int"}, [{"id": "1"}]), "is not INSERT"),
         (customer(3, "007"), "retype-column id string"),
-
         (wal2json("customers", 3, "U", id=("integer", 7)), "no row to take it from"),
     ]:
         assert reason in refusal(mount / "_inbox", lines(*good, bad))
@@ -130,7 +129,9 @@ def test_only_a_route_that_names_its_table_merges_source_tables(tarnfs):
 
 def test_a_skipped_table_may_be_truncated_and_sent_again_once_it_has_a_route(tarnfs):
     mount = mirror(tarnfs, schema=SCHEMA + "CREATE TABLE audit (id int PRIMARY KEY, total int)")
-    (mount / "_inbox/a.jsonl").write_text(lines({"action": "T", "schema": "shop", "table": "audit"}))
+    (mount / "_inbox/a.jsonl").write_text(
+        lines({"action": "T", "schema": "shop", "table": "audit"})
+    )
     (mount / "_inbox/b.jsonl").write_text(stream := lines(order(1, 1, 1, "audit"), customer(2, 1)))
     (tarnfs.directory / "all.toml").write_text('[[route]]\nfrom = "*"\nto = "ods/{table}"')
     tarnfs("put", "wh", "-", "--config=all.toml", stdin=stream)

@@ -3,13 +3,10 @@
 use std::io::Read;
 use std::path::Path;
 
-
 use serde_json::json;
 
 use tarnfs_base::error::{Context, Result, bail};
 use tarnfs_input::SourceTable;
-
-
 
 use super::create::CreateArgs;
 use super::report::count;
@@ -48,11 +45,13 @@ pub fn run(args: &CreateArgs, file: &Path) -> Result<()> {
     let (mut created, mut existing, mut text) = (Vec::new(), Vec::new(), String::new());
     for (name, path, definition) in &tables {
         if let Some(table) = warehouse.table(path)? {
-
             // A table that tarnfs cannot write is no mirror.
-            let has_changed = table.head().map_or(Ok(false), |head| ddl::follow(&*head, definition));
+            let has_changed =
+                table.head().map_or(Ok(false), |head| ddl::follow(&*head, definition));
             text += &match has_changed.context(format_args!("table {name}"))? {
-                true => table.update_catalog().map(|_| format!("\n  {name} exists, and now takes dumps of this schema"))?,
+                true => table
+                    .update_catalog()
+                    .map(|_| format!("\n  {name} exists, and now takes dumps of this schema"))?,
                 false => format!("\n  {name} exists, and was left as it is"),
             };
             existing.push(name);

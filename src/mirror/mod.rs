@@ -76,9 +76,6 @@ impl Mirror {
         })
     }
 
-    pub fn warehouse(&self) -> &Warehouse {
-        &self.warehouse
-    }
 
     pub fn warehouse(&self) -> &Arc<Warehouse> {
         &self.warehouse
@@ -291,8 +288,10 @@ impl Mirror {
         request: &DropRequest,
         split: &SplitDrop,
     ) -> Result<bool> {
-        let synced =
-            progress.synced.as_ref().filter(|_| progress.synced_files == self.fingerprint(&request.sources));
+        let synced = progress
+            .synced
+            .as_ref()
+            .filter(|_| progress.synced_files == self.fingerprint(&request.sources));
         let Some(point) = synced.map(|name| self.journal.sync_point(name)).transpose()?.flatten()
         else {
             return Ok(false);

@@ -70,9 +70,6 @@ impl Routes {
         let merges = |route: &&Route| route.to.iter().all(|to| !to.contains("{table}"));
         self.0.iter().filter(merges).any(|route| route.leads_to(path))
     }
-;
-        self.0.iter().filter_map(Route::patterns).any(matches)
-    }
 
     /// The paths in a warehouse that some route may lead to. Not all of them are tables.
     pub fn paths(&self, warehouse: &Warehouse) -> Result<Vec<Vec<String>>> {

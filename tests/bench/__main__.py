@@ -8,12 +8,12 @@ from pathlib import Path
 
 from harness.product import Tarnfs
 
-from bench import exchange, formats, growth, lookups, memory, mirror, reads, remote, writes
+from bench import exchange, formats, growth, lookups, memory, mirror, reads, remote, tpch, writes
 from bench.rig import HEADER, Figure, Rig
 
 WORKLOADS: dict[str, Callable[[Rig], Iterator[Figure]]] = {
     workload.__name__.replace("_", "-"): workload
-    for module in (reads, lookups, remote, writes, formats, exchange, mirror, growth, memory)
+    for module in (reads, tpch, lookups, remote, writes, formats, exchange, mirror, growth, memory)
     for workload in module.WORKLOADS
 }
 

@@ -1,18 +1,21 @@
-"""Upserts and compaction of Hudi and Delta tables, beside each format's usual writer."""
+"""Scans, upserts and compaction of Hudi and Delta tables, beside each format's usual engines."""
 
 import statistics
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import deltalake
+import pyarrow as pa
 import pyarrow.parquet as pq
 from engines.hudi_jobs import WRITE
-from engines.worker import spark_worker
+from engines.worker import Spark, spark_worker
 from harness import lineitem
-from harness.readers import quoted
+from harness.readers import connect, quoted
+from hudi import HudiTable
 
 from bench.growth import count, small_drop, small_table
-from bench.rig import Figure, Rig, check_same, run, timed_alone, views
+from bench.rig import Figure, Rig, check_same, medians, run, timed, timed_alone, views
 from bench.writes import SAME_KEY
 
 MODES = ["merge-on-read", "copy-on-write"]
@@ -47,18 +50,82 @@ def upsert_delta(rig: Rig) -> Iterator[Figure]:
         yield Figure(f"{WORK}, Delta {mode}", ours, "delta-rs `merge`", theirs, target)
 
 
-def upsert_hudi(rig: Rig) -> Iterator[Figure]:
-    """Spark's first upsert is not timed, so that its JVM is warm."""
-    batches = [rig.changed_rows(10_000) for _ in range(rig.runs + 1)]
+def scan_delta(rig: Rig) -> Iterator[Figure]:
+    def by_delta_rs() -> object:
+        query = deltalake.QueryBuilder().register("t", deltalake.DeltaTable(table))
+        return fingerprint_of(
+            rig, pa.RecordBatchReader.from_stream(query.execute("SELECT * FROM t"))
+        )
+
+    def by_duckdb() -> object:
+        return sql.sql(lineitem.fingerprint(f"delta_scan({quoted(table)})")).fetchall()
+
+    rig.load_updated(table := rig.new_path(), "--format", "delta")
+    with rig.mount(table) as mount, connect("delta") as sql:
+        readers = [lambda: rig.fingerprint(views(mount / "current")), by_duckdb, by_delta_rs]
+        rows, *others = (read() for read in readers)
+        check_same([rows, rows], others)
+        ours, *theirs = medians([tuple(map(timed, readers)) for _ in range(rig.runs)])
+    fastest, peer = min(zip(theirs, ["DuckDB `delta_scan`", "delta-rs"], strict=True))
+    yield Figure(
+        "Hash every column of Delta with deletion vectors, again", ours, peer, fastest, 0.8
+    )
+
+
+def scan_hudi(rig: Rig) -> Iterator[Figure]:
+    """Spark hashes in its own way, so only its count is compared. Its first scan is not timed."""
+
+    def by_hudi_rs() -> object:
+        return fingerprint_of(rig, pa.Table.from_batches(HudiTable(str(table)).read()))
+
+    def by_spark() -> object:
+        columns = ", ".join(pq.read_schema(rig.source()).names)
+        query = f"SELECT count(*) AS n, bit_xor(xxhash64({columns})) AS hash FROM t"
+        [row] = spark.read(table, query=query)
+        return dict(row)["n"]
+
+    def fresh() -> float:
+        with rig.mount(table) as mount:
+            seconds = timed(rig.fingerprint, views(mount / "current"))
+            check_same(rig.fingerprint(views(mount / "current")), expected)
+            return seconds
+
+    rig.load_updated(table := rig.new_path(), "--format", "hudi")
+    expected = by_hudi_rs()
+    with tuned_spark(rig) as spark:
+        check_same(by_spark(), pq.read_metadata(rig.source()).num_rows)
+        runs: list[tuple[float, ...]] = [
+            (fresh(), timed(by_spark), timed(by_hudi_rs)) for _ in range(rig.runs)
+        ]
+    ours, *theirs = medians(runs)
+    fastest, peer = min(zip(theirs, ["Spark, Hudi 1.1", "hudi-rs"], strict=True))
+    yield Figure("Hash every column of Hudi with logs, fresh mount", ours, peer, fastest, 0.5)
+
+
+def fingerprint_of(rig: Rig, rows: pa.Table | pa.RecordBatchReader) -> object:
+    rig.sql.register("peer", rows)
+    try:
+        return rig.fingerprint("peer")
+    finally:
+        rig.sql.unregister("peer")
+
+
+def tuned_spark(rig: Rig) -> AbstractContextManager[Spark]:
+    """Unlike the tests' sessions, this one has the optimising compiler and both cores."""
     (home := rig.new_path()).mkdir()
-    # Unlike the tests' sessions, this one has the optimising compiler and both cores.
     settings = {
         "spark.driver.memory": "8g",
         "spark.driver.extraJavaOptions": f"-Dderby.system.home={home}",
         "spark.sql.shuffle.partitions": "2",
         "spark.default.parallelism": "2",
     }
-    with spark_worker(home, "hudi-1", settings) as spark:
+    return spark_worker(home, "hudi-1", settings)
+
+
+def upsert_hudi(rig: Rig) -> Iterator[Figure]:
+    """Spark's first upsert is not timed, so that its JVM is warm."""
+    batches = [rig.changed_rows(10_000) for _ in range(rig.runs + 1)]
+    with tuned_spark(rig) as spark:
         for mode, target in zip(MODES, [0.05, 0.33], strict=True):
             table = rig.new_path()
             options = {
@@ -121,4 +188,4 @@ def small_commits_by_format(rig: Rig) -> Iterator[Figure]:
         yield Figure(f"The thousandth small commit, {name}", thousandth, "the tenth", tenth, target)
 
 
-WORKLOADS = [upsert_delta, upsert_hudi, small_commits_by_format]
+WORKLOADS = [scan_delta, scan_hudi, upsert_delta, upsert_hudi, small_commits_by_format]

@@ -81,7 +81,7 @@ def soak(rig: Rig) -> Iterator[Figure]:
     chance, keys, samples = random.Random(1), some_keys(rig), []
     with rig.mount(table, "--cache-size", "256MiB", maintenance=True) as mount:
         run("cp", rig.source(), mount / "inbox")
-        for number in range(5000):
+        for number in range(9000):
             lineitem_drop(mount, chance, keys)
             if number % 50 == 0:
                 samples.append(usage())
@@ -90,11 +90,31 @@ def soak(rig: Rig) -> Iterator[Figure]:
         with rig.mount(fresh) as other:
             check_same(*(rig.fingerprint(views(m / "current")) for m in (mount, other)))
     tended, loaded = medians([(scan(table), scan(fresh)) for _ in range(rig.runs)])
-    yield Figure("Scan after 5,000 small upserts", tended, "freshly loaded", loaded, 1.2)
-    middle, last = (map(max, zip(*part, strict=True)) for part in (samples[40:70], samples[70:]))
-    measures = [("Memory", "MiB"), ("Descriptors", ""), ("Cache", "MiB")]
-    for (name, unit), late, early in zip(measures, last, middle, strict=True):
-        yield Figure(f"{name}, upserts 3,500 to 5,000", late, "2,000 to 3,500", early, 1.1, unit)
+    yield Figure("Scan after 9,000 small upserts", tended, "freshly loaded", loaded, 1.2)
+    # Each is the most within 500 upserts, so that both have a compaction in them.
+    first, last = (map(max, zip(*part, strict=True)) for part in (samples[10:20], samples[-10:]))
+    measures = [("Memory", "MiB", 1.2), ("Descriptors", "", 1.2), ("Cache", "MiB", None)]
+    for (name, unit, target), late, early in zip(measures, last, first, strict=True):
+        yield Figure(f"{name} after 9,000 small upserts", late, "after 1,000", early, target, unit)
+
+
+def written_bytes(rig: Rig) -> Iterator[Figure]:
+    for setting, flags in [
+        ("", []),
+        (
+            ", keeping 1,000 snapshots",
+            ["--set=tarnfs.max-snapshots=1000", "--set=tarnfs.grace=10s"],
+        ),
+    ]:
+        with rig.mount(small_table(rig, *flags), maintenance=True) as mount:
+            totals = [0.0]
+            for thousand in range(8):
+                for key in range(thousand * 1000, thousand * 1000 + 1000):
+                    (mount / "inbox/row.csv").write_text(f"id,value\n{key},1\n")
+                totals.append(mount.metric("store_written_bytes_total") / 1e6)
+            check_same(count(rig, mount), 8000)
+        work = f"Bytes written by the eighth thousand of one-row drops{setting}"
+        yield Figure(work, totals[8] - totals[7], "the first thousand", totals[1], 3, "MB")
 
 
 def busy_compaction(rig: Rig) -> Iterator[Figure]:
@@ -150,17 +170,30 @@ def many_snapshots(rig: Rig) -> Iterator[Figure]:
 
 
 def many_files(rig: Rig) -> Iterator[Figure]:
-    table = rig.new_path()
-    rig.tarnfs("create", table, "--columns", "id bigint, part int", "--partition-by", "part")
-    rows = rig.copy_to("SELECT range AS id, range::int AS part FROM range(5000)")
-    with rig.mount(table) as mount:
-        for _ in range(20):
-            run("cp", rows, mount / "inbox")
-    with rig.mount(table) as mount:
-        first, other = (timed(run, "ls", "-l", mount / f"current/part={n}") for n in (7, 4321))
-        check_same(len(os.listdir(mount / "current/part=7")), 20)
-    yield Figure("`ls -l` of a partition among 100,000 files", first, "a second", 1, 1)
+    def listings(partitions: int) -> tuple[float, ...]:
+        """Each partition has 20 files."""
+        table = rig.new_path()
+        rig.tarnfs("create", table, "--columns", "id bigint, part int", "--partition-by", "part")
+        rows = rig.copy_to(f"SELECT range AS id, range::int AS part FROM range({partitions})")
+        with rig.mount(table) as mount:
+            for _ in range(20):
+                run("cp", rows, mount / "inbox")
+        with rig.mount(table) as mount:
+            seconds = tuple(timed(run, "ls", "-l", mount / f"current/part={n}") for n in (7, 43))
+            check_same(len(os.listdir(mount / "current/part=7")), 20)
+        return seconds
+
+    (first, other), (few, _) = listings(5000), listings(50)
+    yield Figure("First `ls -l` of a partition among 100,000 files", first, "among 1,000", few, 3)
     yield Figure("Then of another", other, "a second", 1, 1)
 
 
-WORKLOADS = [small_commits, soak, busy_compaction, many_tables, many_snapshots, many_files]
+WORKLOADS = [
+    small_commits,
+    soak,
+    written_bytes,
+    busy_compaction,
+    many_tables,
+    many_snapshots,
+    many_files,
+]

@@ -6,9 +6,11 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from harness.readers import quoted
+from harness.readers import connect, quoted
 
 from bench.rig import Figure, Rig, check_same, medians, run, stored, timed, views
+
+PEER = "DuckDB `iceberg_scan`"
 
 
 def scan(rig: Rig) -> Iterator[Figure]:
@@ -20,8 +22,50 @@ def scan(rig: Rig) -> Iterator[Figure]:
             runs.append(tuple(timed(rig.fingerprint, source) for source in (ours, ours, peer)))
             check_same(rig.fingerprint(ours), rig.fingerprint(peer))
     first, second, theirs = medians(runs)
-    yield Figure("Hash every column, second run", second, "DuckDB `iceberg_scan`", theirs, 1.0)
-    yield Figure("Hash every column, fresh mount", first, "DuckDB `iceberg_scan`", theirs, 2.0)
+    yield Figure("Hash every column, again", second, PEER, theirs, 0.7 if rig.scale < 10 else 0.8)
+    yield Figure("Hash every column, fresh mount", first, PEER, theirs, 1.2)
+
+
+def key_queries(rig: Rig) -> Iterator[Figure]:
+    def answer(query: str, answers: list[object]) -> float:
+        """A new session has nothing of the table in its caches."""
+        with connect("avro", "iceberg") as sql:
+            return timed(lambda: answers.append(sql.sql(query).fetchall()))
+
+    # One key in four of TPC-H's range is in use, the first of each 32 among them.
+    key = int(rig.scale * 100_000) * 32 + 1
+    for work, query in [
+        ("One order by key", f"FROM {{}} WHERE l_orderkey = {key} ORDER BY l_linenumber"),
+        (
+            "`min`, `max` and `count` of the key",
+            "SELECT min(l_orderkey), max(l_orderkey), count(l_orderkey) FROM {}",
+        ),
+    ]:
+        runs: list[tuple[float, ...]] = []
+        for _ in range(rig.runs):
+            answers: list[object] = []
+            with rig.mount(rig.table) as mount:
+                sources = (views(mount / "current"), stored(rig.table))
+                runs.append(tuple(answer(query.format(it), answers) for it in sources))
+            check_same(*answers)
+            check_same(bool(answers[0]), True)
+        ours, theirs = medians(runs)
+        yield Figure(f"{work}, fresh mount", ours, PEER, theirs, 1.0)
+
+
+def view_size(rig: Rig) -> Iterator[Figure]:
+    def megabytes(directory: Path) -> float:
+        return sum(file.stat().st_size for file in directory.glob("*.parquet")) / 1e6
+
+    rig.create(table := rig.new_path())
+    rig.tarnfs("put", table, rig.source())
+    changed = f"SELECT * REPLACE ('changed' AS l_comment) FROM {quoted(rig.source())}"
+    rig.tarnfs("put", table, rig.copy_to(f"{changed} LIMIT 10 OFFSET 1000"))
+    with rig.mount(table) as mount:
+        shown = megabytes(mount / "current")
+        check_same(rig.fingerprint(views(mount / "current")), rig.fingerprint(stored(table)))
+    work = "Size of `current/` after 10 neighbouring rows are updated"
+    yield Figure(work, shown, "its stored size", megabytes(table / "data"), 1.15, "MB")
 
 
 def hive_scan(rig: Rig) -> Iterator[Figure]:
@@ -85,4 +129,4 @@ def many_readers(rig: Rig) -> Iterator[Figure]:
     yield Figure("Memory with 16 readers", peak, "`--memory-limit`", 1024, 1.0, "MiB")
 
 
-WORKLOADS = [scan, hive_scan, copy, view_cpu, many_readers]
+WORKLOADS = [scan, key_queries, view_size, hive_scan, copy, view_cpu, many_readers]

@@ -122,9 +122,9 @@ class Rig:
     def create(self, table: Arg, *flags: Arg) -> None:
         self.tarnfs("create", table, "--like", self.source(0.01), "--key", lineitem.KEY, *flags)
 
-    def load_updated(self, table: Arg) -> None:
+    def load_updated(self, table: Arg, *flags: Arg) -> None:
         """Makes a table of lineitem with 1% of its rows updated."""
-        self.create(table)
+        self.create(table, *flags)
         self.tarnfs("put", table, self.source())
         self.tarnfs("put", table, self.changed_rows(int(self.scale * 60_000)))
 

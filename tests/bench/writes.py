@@ -12,10 +12,11 @@ from bench.rig import Figure, Rig, check_same, medians, run, stored, timed, time
 SAME_KEY = "t.l_orderkey = d.l_orderkey AND t.l_linenumber = d.l_linenumber"
 
 
-def attach_ducklake(rig: Rig) -> None:
+def attach_ducklake(rig: Rig, codec: str = "snappy") -> None:
     """Makes `lake` a new DuckLake."""
     catalog, data = quoted(f"ducklake:{rig.new_path('.ducklake')}"), quoted(rig.new_path())
     rig.sql.execute(f"DETACH DATABASE IF EXISTS lake; ATTACH {catalog} AS lake (DATA_PATH {data})")
+    rig.sql.execute(f"CALL lake.set_option('parquet_compression', {quoted(codec)})")
 
 
 def load(rig: Rig) -> Iterator[Figure]:
@@ -29,36 +30,48 @@ def load(rig: Rig) -> Iterator[Figure]:
         runs: list[tuple[float, ...]] = []
         for _ in range(rig.runs):
             rig.create(table := rig.new_path())
-            attach_ducklake(rig)
             with rig.mount(table) as mount:
-                ours = timed_alone(run, "cp", file, mount / "inbox")
-            theirs = timed_alone(rig.sql.execute, f"CREATE TABLE lake.t AS FROM {reader}")
-            runs.append((ours, theirs))
+                seconds = [timed_alone(run, "cp", file, mount / "inbox")]
+            for codec in ("zstd", "snappy"):
+                attach_ducklake(rig, codec)
+                seconds.append(
+                    timed_alone(rig.sql.execute, f"CREATE TABLE lake.t AS FROM {reader}")
+                )
+            runs.append(tuple(seconds))
             check_same(rig.fingerprint(stored(table)), rig.fingerprint("lake.t"))
-        ours, theirs = medians(runs)
-        yield Figure(f"First load from {form}", ours, "DuckLake `CREATE TABLE AS`", theirs, 1.0)
+        ours, zstd, snappy = medians(runs)
+        yield Figure(f"First load from {form}", ours, "DuckLake, zstd", zstd, 0.8)
+        yield Figure(f"First load from {form}", ours, "DuckLake, Snappy", snappy, None)
 
 
-def upsert_seconds(rig: Rig, scale: float, batches: list[Path]) -> tuple[float, object]:
-    """The median time of an upsert, and the fingerprint after all of them."""
+def upsert_seconds(rig: Rig, scale: float, batches: list[Path]) -> tuple[float, Path]:
+    """The median time of an upsert, and the table after all of them."""
     rig.create(table := rig.new_path())
     with rig.mount(table) as mount:
         run("cp", rig.source(scale), mount / "inbox")
         [seconds] = medians([(timed(run, "cp", batch, mount / "inbox"),) for batch in batches])
-    return seconds, rig.fingerprint(stored(table))
+    return seconds, table
 
 
 def upsert(rig: Rig) -> Iterator[Figure]:
     batches = [rig.changed_rows(10_000) for _ in range(rig.runs)]
-    ours, rows = upsert_seconds(rig, rig.scale, batches)
+    ours, table = upsert_seconds(rig, rig.scale, batches)
+    firsts: list[tuple[float, ...]] = []
+    for batch in batches:
+        with rig.mount(table) as mount:
+            firsts.append((timed(run, "cp", batch, mount / "inbox"),))
     attach_ducklake(rig)
     rig.sql.execute(f"CREATE TABLE lake.t AS FROM {quoted(rig.source())}")
     merge = f"""MERGE INTO lake.t t USING {{}} d ON {SAME_KEY}
         WHEN MATCHED THEN UPDATE WHEN NOT MATCHED THEN INSERT"""
     [theirs] = medians([(timed(rig.sql.execute, merge.format(quoted(b))),) for b in batches])
-    check_same(rows, rig.fingerprint("lake.t"))
+    check_same(rig.fingerprint(stored(table)), rig.fingerprint("lake.t"))
     work = "Upsert 10,000 random rows"
-    yield Figure(work, ours, "DuckLake `MERGE`", theirs, 0.5 if rig.scale < 10 else 0.15)
+    yield Figure(work, ours, "DuckLake `MERGE`", theirs, 0.1)
+    [first] = medians(firsts)
+    yield Figure(
+        "The first on a fresh mount, with no index", first, "DuckLake `MERGE`", theirs, 1.0
+    )
     if rig.scale > 1:
         small, _ = upsert_seconds(rig, 1, [rig.changed_rows(10_000, 1) for _ in batches])
         yield Figure(work, ours, "tarnfs at scale 1", small, 2)
@@ -76,7 +89,7 @@ def compact(rig: Rig) -> Iterator[Figure]:
         shutil.rmtree(table)
         output.unlink()
     ours, theirs = medians(runs)
-    yield Figure("Compaction", ours, "DuckDB `COPY`, zstd", theirs, 0.7)
+    yield Figure("Compaction", ours, "DuckDB `COPY`, zstd", theirs, 0.6)
 
 
 def large_drops(rig: Rig) -> Iterator[Figure]:

@@ -13,11 +13,11 @@ COLUMNS = """l_orderkey::bigint, l_partkey::bigint, l_suppkey::bigint, l_linenum
     l_comment::varchar"""
 
 
-def generate(directory: Path, scale: float) -> Path:
-    """Writes the table as one Parquet file, unless it is there already."""
-    file = directory / "lineitem.parquet"
+def generate(directory: Path, scale: float, table: str = "lineitem") -> Path:
+    """Writes a table of TPC-H as one Parquet file, unless it is there already."""
+    file = directory / f"{table}.parquet"
     if not file.exists():
-        command = ["tpchgen-cli", "parquet", "-s", str(scale), "--tables=lineitem"]
+        command = ["tpchgen-cli", "parquet", "-s", str(scale), f"--tables={table}"]
         subprocess.run([*command, "--output-dir", directory], check=True, capture_output=True)
     return file
 

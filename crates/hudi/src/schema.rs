@@ -113,7 +113,8 @@ impl HudiColumns {
 
 /// The comment of each top-level column that has one.
 fn comments(avro: Option<&str>) -> HashMap<String, String> {
-    let record: serde_json::Value = serde_json::from_str(avro.unwrap_or_default()).unwrap_or_default();
+    let record: serde_json::Value =
+        serde_json::from_str(avro.unwrap_or_default()).unwrap_or_default();
     let comment = |field: &serde_json::Value| {
         let text = field["doc"].as_str().filter(|text| !text.is_empty())?;
         Some((field["name"].as_str()?.to_owned(), text.to_owned()))

@@ -53,7 +53,9 @@ pub use crate::settings::{
     SOURCE_TABLES,
 };
 pub use crate::source::events::split::{SplitStream, split};
-pub use crate::source::events::{FeedHistory, LogPosition, Origins, SourceTable, SourceTableGuard, StreamReach};
+pub use crate::source::events::{
+    FeedHistory, LogPosition, Origins, SourceTable, SourceTableGuard, StreamReach,
+};
 pub use crate::source_type::{Database, SourceType, record_source_type};
 pub use crate::value::retype::retyped;
 pub use crate::zip_archive::unpacked;
@@ -113,7 +115,17 @@ pub struct Input {
 impl Input {
     pub fn new(path: PathBuf, name: String) -> Self {
         let (levels, inbox, tally, origins, temporary) = Default::default();
-        Self { path, name, levels, inbox, tally, origins, is_routed: false, merges_tables: false, temporary }
+        Self {
+            path,
+            name,
+            levels,
+            inbox,
+            tally,
+            origins,
+            is_routed: false,
+            merges_tables: false,
+            temporary,
+        }
     }
 }
 
@@ -137,19 +149,8 @@ pub struct TargetTable {
 impl TargetTable {
     /// A table with no key, and no rule but its columns' types.
     pub fn new(schema: SchemaRef, properties: BTreeMap<String, String>) -> Self {
-        let (key, key_scope, ordering, transform_levels, zone, checks, feed) =
-            Default::default();
-        Self {
-            schema,
-            key,
-            key_scope,
-            ordering,
-            transform_levels,
-            properties,
-            zone,
-            checks,
-            feed,
-        }
+        let (key, key_scope, ordering, transform_levels, zone, checks, feed) = Default::default();
+        Self { schema, key, key_scope, ordering, transform_levels, properties, zone, checks, feed }
     }
 
     pub fn guard(&self) -> SourceTableGuard {

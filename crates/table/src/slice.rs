@@ -183,6 +183,11 @@ impl Slice {
         self.base.open(env)
     }
 
+    /// Drops the dead rows from memory, once a commit has made another slice of the file.
+    pub fn forget_dead_rows(&self, env: &Env) {
+        env.memory.forget(&DeadRowsKey(&self.id()));
+    }
+
     pub fn dead_rows(&self, env: &Env) -> Result<Arc<RoaringTreemap>> {
         let Some(dead) = &self.dead else { return Ok(Arc::default()) };
         env.memory.memo(&DeadRowsKey(&self.id()), || {

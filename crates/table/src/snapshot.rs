@@ -101,7 +101,15 @@ pub struct DropSource {
 
 impl DropSource {
     pub fn new(id: uuid::Uuid, name: String, sha256: String, uid: u32) -> Self {
-        Self { id, name, sha256, uid, tables: BTreeSet::new(), position: None, replaced_up_to: None }
+        Self {
+            id,
+            name,
+            sha256,
+            uid,
+            tables: BTreeSet::new(),
+            position: None,
+            replaced_up_to: None,
+        }
     }
 }
 

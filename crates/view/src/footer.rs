@@ -1,5 +1,5 @@
 //! A view's footer. It repeats only what is still true: nothing that points into the base file,
-//! none of its key-value metadata, and no statistics of a row group that has lost rows.
+//! none of its key-value metadata, and no statistics that a lost row may have changed.
 
 use std::ops::Range;
 
@@ -81,25 +81,30 @@ fn can_be_trusted(statistics: &Statistics, order: ColumnOrder) -> bool {
 }
 
 /// The entry, but for its place, of a chunk that has been filtered down to `values` levels.
+/// `keeps_statistics` says that its dead rows, if it has any, leave them exact.
 pub fn filtered(
     base: &ParquetMetaData,
     chunk: &ViewChunk,
     target: ColumnDescPtr,
     values: u64,
     len: u64,
+    keeps_statistics: bool,
 ) -> ColumnChunkMetaDataBuilder {
     let stored = base.row_group(chunk.group.index).column(chunk.column);
     let entry = ColumnChunkMetaData::builder(target)
         .set_num_values(values as i64)
         .set_total_uncompressed_size(len as i64);
-    let Some(conversion) = chunk.changes.conversion else {
-        return entry.set_encodings_mask(*stored.encodings_mask());
+    let entry = match chunk.changes.conversion {
+        Some(_) => entry.set_encodings(Conversion::encodings(stored)),
+        None => entry.set_encodings_mask(*stored.encodings_mask()),
     };
-    let entry = entry.set_encodings(Conversion::encodings(stored));
-    let has_the_same_values = conversion == Conversion::Unchanged
-        && !chunk.group.is_touched()
+    let has_the_same_values = chunk.changes.conversion.is_none_or(|it| it == Conversion::Unchanged)
         && !chunk.changes.has_unused_entries;
-    if has_the_same_values { with_statistics(entry, base, chunk.place()) } else { entry }
+    if has_the_same_values && keeps_statistics {
+        with_statistics(entry, base, chunk.place())
+    } else {
+        entry
+    }
 }
 
 /// Points at a chunk's first page, even where that is a dictionary whose length is not yet known.

@@ -12,6 +12,7 @@ use roaring::RoaringTreemap;
 
 use tarnfs_base::error::{Result, bail};
 use tarnfs_base::memory::memo_key;
+use tarnfs_table::parquet_file::BoundRows;
 
 use crate::chunk::{LiveRowGroup, PageChanges, ViewChunk};
 use crate::footer::{self, ENTRY_GROWTH, MAGIC};
@@ -21,6 +22,9 @@ use crate::survey::ChunkSurvey;
 use crate::{OpenedView, ViewForm, hive_form, rewrite};
 
 memo_key!(LayoutKey(&'a str) => ViewLayout);
+
+/// Dead rows are few while a file has this many rows for each. They may then lie close together.
+const ROWS_PER_FEW_DEAD: u64 = 1000;
 
 pub struct ViewLayout {
     pub size: u64,
@@ -76,15 +80,18 @@ impl ViewLayout {
                 }
                 false => (Vec::new(), None),
             };
-            let layout =
-                LayoutBuilder::new(view, SizeBound::Exactly).finish(&groups, &rewritten, size)?;
+            let bound_rows = BoundRows::of(view.base.metadata());
+            let builder =
+                LayoutBuilder { bound_rows, dead, ..LayoutBuilder::new(view, SizeBound::Exactly) };
+            let layout = builder.finish(&groups, &rewritten, size)?;
             let bytes = layout.memory_size();
             Ok((layout, bytes))
         })
     }
 
-    /// A lazy view's size, from the base file's footer alone: the most that the view would take
-    /// with no dead rows, and what each row group that might have some could add to that.
+    /// A lazy view's size: the most that the view would take with no dead rows, and what each row
+    /// group that might have some could add to that. It reads the base file's footer, and the dead
+    /// rows only where they are few and there are several row groups, which most then leave untouched.
     pub fn promised_size(view: &OpenedView) -> Result<u64> {
         let whole = LiveRowGroup::all(view.base.metadata(), &RoaringTreemap::new());
         let untouched = LayoutBuilder::new(view, SizeBound::AtMost).finish(&whole, &[], None)?.size;
@@ -93,7 +100,13 @@ impl ViewLayout {
             None if view.plan.always_has_slots() => 0,
             None => return Ok(untouched),
         };
-        let mut growths: Vec<_> = whole.iter().map(|group| growth(view, group)).collect();
+        let are_few = most_touched as u64 <= view.base.rows() / ROWS_PER_FEW_DEAD;
+        let mut touched = whole.clone();
+        if are_few && most_touched > 1 && whole.len() > 1 {
+            touched = LiveRowGroup::all(view.base.metadata(), &*view.slice.dead_rows(&view.env)?);
+            touched.retain(LiveRowGroup::is_touched);
+        }
+        let mut growths: Vec<_> = touched.iter().map(|group| growth(view, group)).collect();
         growths.sort_unstable();
         let chunks: u64 = growths.iter().rev().take(most_touched).sum();
         let entries = (whole.len() * (view.plan.sources.len() + 1)) as u64;
@@ -138,6 +151,8 @@ enum SizeBound {
 struct LayoutBuilder<'a> {
     view: &'a OpenedView,
     placing: SizeBound,
+    dead: Arc<RoaringTreemap>,
+    bound_rows: BoundRows,
     parts: Vec<ViewRegion>,
     /// Where the next part may start.
     end: u64,
@@ -145,7 +160,8 @@ struct LayoutBuilder<'a> {
 
 impl<'a> LayoutBuilder<'a> {
     fn new(view: &'a OpenedView, placing: SizeBound) -> Self {
-        Self { view, placing, parts: Vec::new(), end: 0 }
+        let (dead, bound_rows, parts) = Default::default();
+        Self { view, placing, dead, bound_rows, parts, end: 0 }
     }
 
     /// Places the row groups and the footer. `rewritten` has the footer of each row group's
@@ -248,6 +264,11 @@ impl<'a> LayoutBuilder<'a> {
             SizeBound::Exactly => slot.align(self.end),
             SizeBound::AtMost => before + slot.footprint(),
         };
-        Ok(footer::placed(footer::filtered(base.metadata(), &chunk, target, levels, len), range))
+        let is_live = |row| !self.dead.contains(chunk.group.first_row + u64::from(row));
+        let keeps_statistics =
+            !chunk.group.is_touched() || self.bound_rows.still_hold(chunk.place(), is_live);
+        let entry =
+            footer::filtered(base.metadata(), &chunk, target, levels, len, keeps_statistics);
+        Ok(footer::placed(entry, range))
     }
 }

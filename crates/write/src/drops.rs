@@ -5,7 +5,6 @@
 //! files. Should a later row be out of order, or need values from another key, that plan is given
 //! up and the drop sorted.
 
-
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -178,8 +177,6 @@ impl DropSchema {
             .collect()
     }
 }
-
-
 
 impl PartialEq for DropSchema {
     fn eq(&self, other: &Self) -> bool {

@@ -8,12 +8,14 @@ use std::sync::Arc;
 use iceberg::spec::Schema;
 
 use tarnfs_base::error::{Result, bail};
-use tarnfs_input::{Database, INBOX_PREFIX, SOURCE_TABLES, SourceTable, SourceType, record_source_type, AUTO_ADD};
+use tarnfs_input::{
+    AUTO_ADD, Database, INBOX_PREFIX, SOURCE_TABLES, SourceTable, SourceType, record_source_type,
+};
 use tarnfs_table::{TableFormat, Writable, type_text};
 
-use super::{Alteration, Definition, alter};
 use super::create::in_format;
 use super::types::parse_column;
+use super::{Alteration, Definition, alter};
 
 /// The named inbox that takes a table's rows as its database dumps them.
 const DUMP_INBOX: &str = "dump";
@@ -31,7 +33,6 @@ struct DeclaredTable {
 struct DeclaredColumn {
     name: String,
     of: String,
-
 }
 
 /// Gives the path of the table for a source table, or none to leave it out.
@@ -155,8 +156,7 @@ impl DeclaredTable {
         let source = self.within.iter().chain([&self.name]).cloned().collect::<Vec<_>>().join(".");
         let mut properties =
             HashMap::from([(SOURCE_TABLES.to_owned(), source.replace([',', '*'], "?"))]);
-        let dumped: Vec<_> =
-            self.columns.iter().map(|it| it.name.as_str()).collect();
+        let dumped: Vec<_> = self.columns.iter().map(|it| it.name.as_str()).collect();
         let settings = [
             ("dialect", if is_mysql { "mysql-tab" } else { "pg-text" }),
             ("header", "false"),

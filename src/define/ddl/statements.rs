@@ -35,7 +35,10 @@ struct SchemaReader {
 pub fn read(sql: &str) -> Result<Vec<DeclaredTable>> {
     let (database, sql) = (database_of(sql), sql.trim_start_matches('\u{feff}'));
     if sql.starts_with("PGDMP") {
-        bail!(Invalid, "it is an archive of pg_dump's; `pg_restore -s -f FILE` writes its schema as SQL");
+        bail!(
+            Invalid,
+            "it is an archive of pg_dump's; `pg_restore -s -f FILE` writes its schema as SQL"
+        );
     }
     let dialect: &dyn Dialect =
         if database == Database::Mysql { &MySqlDialect {} } else { &PostgreSqlDialect {} };
@@ -45,7 +48,8 @@ pub fn read(sql: &str) -> Result<Vec<DeclaredTable>> {
     })?;
     tokens.retain(|it| !matches!(it.token, Token::Whitespace(_)));
     // The dump of one MySQL database names it only in its heading.
-    let heading = sql.lines().take(10).find_map(|it| it.strip_prefix("-- Host: ")?.split_once("Database: "));
+    let heading =
+        sql.lines().take(10).find_map(|it| it.strip_prefix("-- Host: ")?.split_once("Database: "));
     let in_use = heading.map(|(_, name)| name.trim().to_owned()).filter(|name| !name.is_empty());
     let (aliases, tables) = Default::default();
     let mut reader = SchemaReader { database, dialect, in_use, aliases, tables };

@@ -16,7 +16,7 @@ use super::paths;
 use crate::IcebergTable;
 use crate::write::summary;
 
-memo_key!(ManifestListKey(&'a Location) => Vec<ManifestFile>);
+memo_key!(pub(crate) ManifestListKey(&'a Location) => Vec<ManifestFile>);
 
 /// A generous guess at a [`ManifestFile`] with its path and partition bounds.
 const ENTRY_BYTES: usize = 512;

@@ -21,7 +21,7 @@ use crate::metadata::paths::{self, RecordedPath};
 use crate::metadata::puffin;
 use crate::{FileEntry, IcebergTable};
 
-memo_key!(PositionsKey(&'a Location) => Positions);
+memo_key!(pub(super) PositionsKey(&'a Location) => Positions);
 
 pub(crate) const POSITION_FIELD: i32 = 2_147_483_545;
 /// Ends the names of tarnfs's position delete files.

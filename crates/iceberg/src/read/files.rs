@@ -34,6 +34,7 @@ pub struct SnapshotFiles {
     pub deletes: Vec<Arc<FileEntry>>,
     pub contents: Arc<Contents>,
     pub(crate) manifests: Vec<(ManifestFile, Arc<Manifest>)>,
+    pub(super) manifest_list: Option<Location>,
     layout_id: u128,
 }
 
@@ -91,6 +92,7 @@ impl IcebergTable {
         }
         let id = self.metadata().current_snapshot_id();
         let files = Arc::new(self.gather(id, &self.current_layout()?, current.files.as_deref())?);
+        current.files.iter().for_each(|earlier| earlier.forget_all_but(&files, &self.env));
         *current = CurrentFiles { files: Some(files.clone()), is_earlier: false };
         Ok(files)
     }
@@ -140,6 +142,8 @@ impl IcebergTable {
             deletes,
             contents: Arc::new(contents),
             manifests,
+            manifest_list: id
+                .and_then(|id| self.resolve(self.snapshot(id).ok()?.manifest_list()).ok()),
             layout_id: layout.id,
         })
     }

@@ -8,3 +8,4 @@ pub mod former;
 pub mod history;
 pub mod layout;
 pub mod name_mapping;
+mod superseded;

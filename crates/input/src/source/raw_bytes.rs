@@ -56,7 +56,8 @@ impl HexadecimalBytes {
         let mut record = Vec::new();
         // A record that is longer than the limit is refused once it has been passed on.
         let mut dump = self.dump.by_ref().take(limits::RECORD_BYTES as u64 + 1);
-        let with_bits = self.columns.iter().rposition(|it| it.width.is_some()).map_or(0, |at| at + 1);
+        let with_bits =
+            self.columns.iter().rposition(|it| it.width.is_some()).map_or(0, |at| at + 1);
         for column in &self.columns[..with_bits] {
             column.width.map_or(Ok(()), |width| read_bits(&mut dump, width, &mut record))?;
             if read_field(&mut dump, &mut record)? != Some(b'\t') {

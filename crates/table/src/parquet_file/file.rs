@@ -46,7 +46,7 @@ impl StoredFile {
     /// `size` is what the table's metadata records. It only tells versions of a name apart,
     /// since it can be wrong.
     pub fn open(env: &Arc<Env>, location: &Location, size: u64) -> Result<Self> {
-        let key = format!("footer\0{location}\0{size}");
+        let key = footer_key(location, size);
         let fetch = || {
             let (tail, object) = env.store.read(location, ReadRange::Tail(TAIL))?;
             footer::fetch(&tail, object.size, object.modified_ms, |range| {
@@ -61,6 +61,11 @@ impl StoredFile {
         })?;
         let source = if remote { FileOrigin::Remote } else { FileOrigin::Local }(location.clone());
         Ok(Self { env: env.clone(), source, id: location.as_str().into(), footer })
+    }
+
+    /// Drops from memory the footer of a file that its table no longer has.
+    pub fn forget(env: &Env, location: &Location, size: u64) {
+        env.memory.forget(&FooterKey(&footer_key(location, size)));
     }
 
     /// A file that tarnfs built in its cache under the key `id`.
@@ -225,6 +230,10 @@ impl StoredFile {
     fn block_key(&self, block: &Range<u64>) -> String {
         format!("block\0{}\0{}\0{block:?}", self.id, self.footer.modified_ms)
     }
+}
+
+fn footer_key(location: &Location, size: u64) -> String {
+    format!("footer\0{location}\0{size}")
 }
 
 fn remember(env: &Env, key: &str, read: impl FnOnce() -> Result<Footer>) -> Result<Arc<Footer>> {

@@ -1,6 +1,7 @@
 //! Parquet files in the store: checked footers, cached chunks, and rows under a table's schema.
 
 mod batches;
+mod bound_rows;
 mod calendar;
 mod checksums;
 mod conform;
@@ -28,6 +29,7 @@ use parquet::file::properties::{WriterProperties, WriterPropertiesBuilder};
 use tarnfs_base::error::Result;
 
 pub use batches::RowFilter;
+pub use bound_rows::{BoundRows, ChunkBoundRows};
 pub use calendar::{JulianColumns, gregorian_second};
 pub use checksums::ChecksumWriter;
 pub use conform::conform;

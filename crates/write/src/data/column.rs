@@ -13,15 +13,16 @@ use arrow::datatypes::{
     Int64Type, LargeBinaryType, Time64MicrosecondType, TimeUnit, TimestampMicrosecondType,
     TimestampNanosecondType, Utf8Type,
 };
-use bytes::Bytes;
+
 use parquet::basic::Type as Physical;
-use parquet::column::writer::ColumnCloseResult;
+
 use parquet::data_type::ByteArray;
 use parquet::file::statistics::{Statistics, ValueStatistics};
 
 use tarnfs_base::error::Result;
+use tarnfs_table::parquet_file::ChunkBoundRows;
 
-use super::pages::{EncodedPages, PageDestination, put_indexes};
+use super::pages::{EncodedChunk, EncodedPages, PageDestination, put_indexes};
 
 pub const PAGE_ROWS: usize = 16 << 10;
 /// The limit for a page of text, and for a dictionary.
@@ -33,7 +34,6 @@ const BOUND_BYTES: usize = 64;
 /// An upper bound that cannot be cut is left out past this length.
 const MAX_BOUND_BYTES: usize = 4 << 10;
 
-pub type EncodedChunk = (Bytes, ColumnCloseResult);
 pub type Encoder = fn(&PageDestination, &[&ArrayRef]) -> Result<EncodedChunk>;
 
 /// `None` for the types that are left to the parquet crate.
@@ -126,12 +126,12 @@ fn longs_of<T: ArrowPrimitiveType<Native = i64>>(
 
 fn ints(column: &PageDestination, chunk: ChunkValues<i32>) -> Result<EncodedChunk> {
     let (pages, bounds) = chunk.integer_pages(column)?;
-    pages.finish(Statistics::Int32(chunk.statistics(bounds)))
+    pages.finish(Statistics::Int32(chunk.statistics(bounds)), chunk.rows_with(bounds))
 }
 
 fn longs(column: &PageDestination, chunk: ChunkValues<i64>) -> Result<EncodedChunk> {
     let (pages, bounds) = chunk.integer_pages(column)?;
-    pages.finish(Statistics::Int64(chunk.statistics(bounds)))
+    pages.finish(Statistics::Int64(chunk.statistics(bounds)), chunk.rows_with(bounds))
 }
 
 fn floats(column: &PageDestination, arrays: &[&ArrayRef]) -> Result<EncodedChunk> {
@@ -140,14 +140,14 @@ fn floats(column: &PageDestination, arrays: &[&ArrayRef]) -> Result<EncodedChunk
     let statistics = chunk.statistics(bounds.map(|(min, max)| (min as f32, max as f32)));
     chunk
         .pages(column, Dictionary::hashed(&chunk.values).as_ref())?
-        .finish(Statistics::Float(statistics))
+        .finish(Statistics::Float(statistics), None)
 }
 
 fn doubles(column: &PageDestination, arrays: &[&ArrayRef]) -> Result<EncodedChunk> {
     let chunk = numbers::<Float64Type, _>(arrays, |value| value.to_bits() as i64);
     let bounds = float_bounds(chunk.values.iter().map(|bits| f64::from_bits(*bits as u64)));
     let statistics = Statistics::Double(chunk.statistics(bounds));
-    chunk.pages(column, Dictionary::hashed(&chunk.values).as_ref())?.finish(statistics)
+    chunk.pages(column, Dictionary::hashed(&chunk.values).as_ref())?.finish(statistics, None)
 }
 
 /// As Parquet asks: NaN is no bound, and a zero bound covers both zeros.
@@ -174,7 +174,8 @@ fn text<T: ByteArrayType>(column: &PageDestination, arrays: &[&ArrayRef]) -> Res
     let statistics =
         chunk.statistics(cut.map(|(min, max)| (ByteArray::from(min), ByteArray::from(max))));
     let statistics = statistics.with_min_is_exact(min_is_exact).with_max_is_exact(max_is_exact);
-    chunk.pages(column, dictionary.as_ref())?.finish(Statistics::ByteArray(statistics))
+    let bound_rows = chunk.rows_with(exact.filter(|_| min_is_exact && max_is_exact));
+    chunk.pages(column, dictionary.as_ref())?.finish(Statistics::ByteArray(statistics), bound_rows)
 }
 
 /// Text as a dictionary's key. Most is short, and is then compared in registers, with no call.
@@ -239,6 +240,18 @@ impl<V> ChunkValues<V> {
 }
 
 impl<V: PlainValue> ChunkValues<V> {
+    fn rows_with(&self, bounds: Option<(V, V)>) -> Option<ChunkBoundRows> {
+        let has_nulls = self.nulls.as_ref().is_some_and(|nulls| nulls.null_count() > 0);
+        let rows = |bound: V| {
+            let is_it = |value: &V| *value == bound;
+            let (first, last) =
+                (self.values.iter().position(is_it)?, self.values.iter().rposition(is_it)?);
+            Some([first as u32, last as u32])
+        };
+        let (min, max) = bounds.filter(|_| !has_nulls)?;
+        Some([rows(min)?, rows(max)?])
+    }
+
     fn integer_pages<'a>(
         &'a self,
         column: &'a PageDestination,

@@ -15,10 +15,12 @@ use parquet::schema::types::ColumnDescPtr;
 use tarnfs_base::error::{Context, Result};
 use tarnfs_base::store::{Location, Upload};
 use tarnfs_table::WrittenFile;
-use tarnfs_table::parquet_file::{self, ChecksumWriter, NewFile, StoredForm};
+use tarnfs_table::parquet_file::{
+    self, BoundRows, ChecksumWriter, ChunkBoundRows, NewFile, StoredForm,
+};
 
-use super::column::{self, EncodedChunk, PAGE_ROWS};
-use super::pages::PageDestination;
+use super::column::{self, PAGE_ROWS};
+use super::pages::{EncodedChunk, PageDestination};
 use super::statistics::{self, NanCounts};
 use super::{FileLayout, SORTED_BY};
 use crate::index::{EncodedRun, SegmentWriter};
@@ -38,6 +40,7 @@ pub struct DataFile<'a> {
     /// Given up if the cache's disk fails, since a segment can be built later.
     segment: Option<SegmentWriter>,
     nans: NanCounts,
+    bound_rows: Vec<Vec<Option<ChunkBoundRows>>>,
 }
 
 /// The work on a row group that one thread does.
@@ -76,6 +79,7 @@ impl<'a> DataFile<'a> {
             writer,
             segment,
             nans: NanCounts::new(&schema),
+            bound_rows: Vec::new(),
             form,
             schema,
             arrow,
@@ -137,12 +141,18 @@ impl<'a> DataFile<'a> {
     }
 
     fn append(&mut self, encoded: Vec<Encoded>) -> Result<()> {
+        let bound_rows = encoded.iter().flat_map(|encoded| match encoded {
+            Encoded::Index(_) => Vec::new(),
+            Encoded::Flat(chunk) => vec![chunk.bound_rows],
+            Encoded::Library(chunks) => vec![None; chunks.len()],
+        });
+        self.bound_rows.push(bound_rows.collect());
         let mut append = |group: &mut SerializedRowGroupWriter<_>, encoded| match encoded {
             Encoded::Index(run) => {
                 self.segment.take_if(|segment| run.is_none_or(|run| segment.push(&run).is_err()));
                 Ok(())
             }
-            Encoded::Flat(chunk) => group.append_column(&chunk.0, chunk.1),
+            Encoded::Flat(chunk) => group.append_column(&chunk.bytes, chunk.close),
             Encoded::Library(chunks) => {
                 chunks.into_iter().try_for_each(|chunk| chunk.append_to_row_group(group))
             }
@@ -159,6 +169,7 @@ impl<'a> DataFile<'a> {
             self.writer.add_to_footer(entry);
         }
         let groups = self.writer.row_groups().to_vec();
+        self.writer.add_to_footer(BoundRows::footer_entry(&groups, self.bound_rows)?);
         let bytes = self.writer.finish().context(&self.location)?.finish()?;
         if let Some((segment, (indexed, _))) = self.segment.zip(indexed.as_ref()) {
             let _ = segment.finish(table.env(), Some(&indexed.name(&self.location, bytes)));

@@ -16,6 +16,13 @@ use parquet::schema::types::ColumnDescPtr;
 
 use tarnfs_base::error::Result;
 use tarnfs_base::varint;
+use tarnfs_table::parquet_file::ChunkBoundRows;
+
+pub struct EncodedChunk {
+    pub bytes: Bytes,
+    pub close: ColumnCloseResult,
+    pub bound_rows: Option<ChunkBoundRows>,
+}
 
 /// The column that a chunk belongs to, and how its pages are compressed.
 pub struct PageDestination {
@@ -99,7 +106,11 @@ impl<'a> EncodedPages<'a> {
         Ok(())
     }
 
-    pub fn finish(self, statistics: Statistics) -> Result<(Bytes, ColumnCloseResult)> {
+    pub fn finish(
+        self,
+        statistics: Statistics,
+        bound_rows: Option<ChunkBoundRows>,
+    ) -> Result<EncodedChunk> {
         let pages = |page_type, encoding, count| PageEncodingStats { page_type, encoding, count };
         let dictionary =
             self.dictionary_len.map(|_| pages(PageType::DICTIONARY_PAGE, Encoding::PLAIN, 1));
@@ -123,7 +134,7 @@ impl<'a> EncodedPages<'a> {
             column_index: None,
             offset_index: None,
         };
-        Ok((self.out.into_inner()?.into(), close))
+        Ok(EncodedChunk { bytes: self.out.into_inner()?.into(), close, bound_rows })
     }
 }
 

@@ -19,6 +19,7 @@ use roaring::RoaringTreemap;
 
 use tarnfs_base::env::Env;
 use tarnfs_base::error::{Context, Result};
+use tarnfs_base::pipeline::{self, ResultStream};
 use tarnfs_base::store::Location;
 use tarnfs_table::parquet_file::{self, Batches, Mapping, RowFilter, StoredFile};
 use tarnfs_table::{Slice, TableFile, WriteBase};
@@ -39,6 +40,7 @@ const RUN_BYTES: usize = 2 << 20;
 const PROBES_PER_THREAD: usize = 1024;
 
 /// The columns that segments are built from: the key, then those kept as the value.
+#[derive(Clone)]
 pub struct Indexed {
     schema: SchemaRef,
     keys: Keys,
@@ -248,8 +250,11 @@ impl Index {
                 }
             }
         }
-        let build =
-            |(file, name): (usize, String)| Ok((file, self.build(&self.files[file], &name)?));
+        // Cores that no other file needs share the runs of one.
+        let threads = self.env.threads / missing.len().max(1);
+        let build = |(file, name): (usize, String)| {
+            Ok((file, self.build(&self.files[file], &name, threads)?))
+        };
         segments.extend(self.env.parallel_io(missing, build)?);
         let mut large = segments.iter().filter(|(_, segment)| segment.is_on_disk()).peekable();
         if large.peek().is_some() {
@@ -259,19 +264,23 @@ impl Index {
         Ok(segments)
     }
 
-    fn build(&self, file: &IndexedFile, name: &str) -> Result<Arc<Segment>> {
-        let mut writer = SegmentWriter::new(&self.env);
-        let (mut batches, mut bytes) = (Vec::new(), 0);
-        for batch in file.read(&self.env, &self.indexed.schema)? {
-            let batch = batch?;
-            bytes += size_of_rows(&batch);
-            batches.push(batch);
-            if bytes >= RUN_BYTES {
-                writer.push(&self.indexed.run(&batches)?)?;
-                (batches, bytes) = (Vec::new(), 0);
+    fn build(&self, file: &IndexedFile, name: &str, threads: usize) -> Result<Arc<Segment>> {
+        let (mut rows, indexed) =
+            (file.read(&self.env, &self.indexed.schema)?, self.indexed.clone());
+        let runs = pipeline::stream(move || {
+            let (mut batches, mut bytes) = (Vec::new(), 0);
+            while bytes < RUN_BYTES
+                && let Some(batch) = rows.next().transpose()?
+            {
+                bytes += size_of_rows(&batch);
+                batches.push(batch);
             }
-        }
-        writer.push(&self.indexed.run(&batches)?)?;
+            let (indexed, is_empty) = (indexed.clone(), batches.is_empty());
+            let run = std::iter::once_with(move || indexed.run(&batches));
+            Ok((!is_empty).then(|| Box::new(run) as ResultStream<_>))
+        });
+        let mut writer = SegmentWriter::new(&self.env);
+        pipeline::flatten(runs, threads)?.try_for_each(|run| writer.push(&run?))?;
         self.env.metrics.add("index_segments_built_total", &[], 1);
         writer.finish(&self.env, Some(name)).context(file.stored().0)
     }

@@ -6,9 +6,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use tarnfs_base::error::{Result, bail};
 
 use super::origin::{EventOrigin, Producer, SourceTable};
-use super::{
-    ChangeEvent, Emit, EventReader, LogPosition, RecordKind, RowOperation, parse,
-};
+use super::{ChangeEvent, Emit, EventReader, LogPosition, RecordKind, RowOperation, parse};
 use crate::block::shown;
 use crate::object::JsonObject;
 use crate::source_type::{Database, SourceType};

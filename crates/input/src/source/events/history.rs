@@ -25,7 +25,11 @@ impl FeedHistory {
         let replaced_up_to = sources.clone().filter_map(|it| it.replaced_up_to.as_ref()).max();
         Self {
             tables: tables.collect::<BTreeSet<_>>().into_iter().cloned().collect(),
-            furthest: sources.filter_map(|it| it.position.as_ref()).max().max(replaced_up_to).cloned(),
+            furthest: sources
+                .filter_map(|it| it.position.as_ref())
+                .max()
+                .max(replaced_up_to)
+                .cloned(),
             replaced_up_to: replaced_up_to.cloned(),
         }
     }

@@ -117,5 +117,3 @@ fn parse<'a, T: Deserialize<'a>>(json: &'a RawValue, member: &str) -> Result<T> 
         err!(Invalid, "{member} is {}, which no change stream has there", shown(json.get()))
     })
 }
-
-

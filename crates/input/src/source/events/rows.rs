@@ -114,7 +114,9 @@ impl EventAtLine<'_> {
             |json: Option<_>, name| json.map(|it| parse::<JsonObject>(it, name)).transpose();
         let (mut before, mut after) = (image(before, "before")?, image(after, "after")?);
         // Maxwell can be set to leave nulls out. It lists a column among the old values only if it changed.
-        if let (Producer::Maxwell, Some(before), Some(after)) = (self.origin.producer, &before, &mut after) {
+        if let (Producer::Maxwell, Some(before), Some(after)) =
+            (self.origin.producer, &before, &mut after)
+        {
             let nulls = before.0.iter().map(|(name, _)| (name.clone(), RawValue::NULL));
             after.fill_from(&JsonObject(nulls.collect()));
         }
@@ -140,7 +142,9 @@ impl EventAtLine<'_> {
                 bail!(Invalid, "the event has no row; give the source table a key")
             }
             (RowOperation::Update, ..)
-                if self.expected.is_routed && self.expected.key.is_empty() && !self.expected.is_surveyed =>
+                if self.expected.is_routed
+                    && self.expected.key.is_empty()
+                    && !self.expected.is_surveyed =>
             {
                 bail!(Invalid, "the table has no key, so its rows cannot be updated")
             }
@@ -318,7 +322,8 @@ impl EventAtLine<'_> {
         let json = match (&*field.field_type, producer) {
             (Type::Primitive(P::String), Producer::Canal) => {
                 let labels = declared().and_then(|it| it.labels.as_ref());
-                let text = labels.and_then(|it| it.spell(value.get().trim_matches('"').parse().ok()?));
+                let text =
+                    labels.and_then(|it| it.spell(value.get().trim_matches('"').parse().ok()?));
                 text.map(|it| serde_json::to_string(&it)).transpose()?
             }
             (Type::Primitive(P::String), _) => None,

@@ -12,9 +12,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use tarnfs_base::error::{Result, bail};
 
 use super::origin::{EventOrigin, Producer, SourceTable};
-use super::{
-    ChangeEvent, Emit, EventReader, LogPosition, RecordKind, RowOperation, parse,
-};
+use super::{ChangeEvent, Emit, EventReader, LogPosition, RecordKind, RowOperation, parse};
 use crate::block::shown;
 use crate::object::{JsonObject, object_of};
 use crate::source_type::{Database, SourceType};
@@ -66,7 +64,6 @@ pub fn position(record: &JsonObject) -> Option<LogPosition> {
 }
 
 pub fn read(reader: &EventReader, record: &JsonObject, emit: Emit) -> Result<RecordKind> {
-
     let operation = match record.text("action").as_deref() {
         Some("B") => return Ok(RecordKind::InTransaction),
         Some("C") => return Ok(RecordKind::Committed),
@@ -89,11 +86,7 @@ pub fn read(reader: &EventReader, record: &JsonObject, emit: Emit) -> Result<Rec
     change.emit(reader, record, 0, emit).map(|()| RecordKind::Events)
 }
 
-fn read_transaction(
-    reader: &EventReader,
-    record: &JsonObject,
-    emit: Emit,
-) -> Result<RecordKind> {
+fn read_transaction(reader: &EventReader, record: &JsonObject, emit: Emit) -> Result<RecordKind> {
     let end = record.text("nextlsn").and_then(|lsn| LogPosition::parse_lsn(&lsn));
     let changes: Vec<JsonObject> = parse(record.get("change").unwrap_or(RawValue::NULL), "change")?;
     for (number, change) in (0..).zip(&changes) {

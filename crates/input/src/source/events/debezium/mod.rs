@@ -18,9 +18,7 @@ pub use self::decode::{ConnectSchema, decode};
 pub use self::stand_ins::{is_unavailable, is_zero, may_be_filler};
 
 use super::origin::{Connector, EventOrigin, Producer, SourceTable};
-use super::{
-    ChangeEvent, Emit, EventReader, LogPosition, RecordKind, RowOperation, parse,
-};
+use super::{ChangeEvent, Emit, EventReader, LogPosition, RecordKind, RowOperation, parse};
 use crate::block::shown;
 use crate::object::JsonObject;
 
@@ -64,7 +62,10 @@ fn read_value(
     }
     // By default this is the only trace of a truncate in MySQL.
     let is_truncate = |ddl: Cow<str>| ddl.trim_start().to_lowercase().starts_with("truncate");
-    if reader.table.is_none() && event.get("source").is_some() && event.text("ddl").is_some_and(is_truncate) {
+    if reader.table.is_none()
+        && event.get("source").is_some()
+        && event.text("ddl").is_some_and(is_truncate)
+    {
         return read_event(reader, event, RowOperation::Truncate, None, None, emit);
     }
     if let Some(kind) = reader.table.is_none().then(|| announcement(event)).flatten() {
@@ -156,7 +157,8 @@ fn read_event(
     let position = position(connector, operation, &source);
     // The two events of a key change have the same `source`.
     let id = xxh3_64(source_json.as_bytes());
-    emit(&origin, ChangeEvent { operation, before, after, position, id }).map(|()| RecordKind::Events)
+    emit(&origin, ChangeEvent { operation, before, after, position, id })
+        .map(|()| RecordKind::Events)
 }
 
 /// The members of a message's key, less the one that Debezium adds where tables share a topic.
