@@ -150,5 +150,5 @@ def test_a_value_that_is_nowhere_to_be_found_refuses_the_file(tarnfs, table, sou
     before = rows(read_with_pyiceberg(table))
     for events in ([unrelated, create], [unrelated, update], [delete, create, update]):
         message = tarnfs.fails("put", table, "-", stdin=lines(events))
-        assert "line 2: the event has Debezium's placeholder" in message
+        assert "line 2: the event leaves out an unchanged value" in message
     assert rows(read_with_pyiceberg(table)) == before

@@ -102,7 +102,7 @@ def test_a_file_is_checked_whole_before_anything_changes(tarnfs):
     elsewhere = wal2json("t", 3, id=("integer", 1)) | {"schema": "other"}
     for bad, reason in [
         (elsewhere, 'line 3: no route matches "other.t"'),
-        (customer(3, "one"), "ods/customers: bad.jsonl: line 3, column id"),
+        (customer(3, "one"), "ods/customers: bad.jsonl: line 3: column id"),
         (wal2json("../up", 3, id=("integer", 1)), "cannot name a directory"),
         (debezium("keyless", 3, None, {"id": 1}), "do not name a primary key"),
         ({"id": 1}, "line 3: this is not an event"),

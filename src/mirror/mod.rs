@@ -76,7 +76,6 @@ impl Mirror {
         })
     }
 
-
     pub fn warehouse(&self) -> &Arc<Warehouse> {
         &self.warehouse
     }

@@ -66,16 +66,28 @@ pub struct ViewChunk {
 /// What a chunk's pages need, besides losing their dead rows.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct PageChanges {
-    /// Set where they must be converted to the `.hive` form.
+    /// Set where they must be converted, as they always are for the `.hive` form.
     pub conversion: Option<Conversion>,
+    /// Whether the column is required in the file and optional in the view. Its pages are converted too.
+    pub adds_levels: bool,
     /// Whether the dictionary may hold values that none of the chunk's rows has.
     pub has_unused_entries: bool,
+}
+
+impl PageChanges {
+    /// The most that some of a chunk's pages take once changed, given their uncompressed bytes.
+    pub fn bound(self, chunk: &ColumnChunkMetaData, bytes: u64, levels: u64, pages: u64) -> u64 {
+        /// One run of levels with its length, and a byte more for each size in the header.
+        const ADDED_LEVELS: u64 = 12;
+        let converted = self.conversion.map_or(bytes, |it| it.bound(chunk, bytes, levels));
+        converted + if self.adds_levels { pages * ADDED_LEVELS } else { 0 }
+    }
 }
 
 impl ViewChunk {
     /// The room that it is given where it cannot be copied.
     pub fn slot(&self, base: &StoredFile) -> Slot {
-        Slot::of(self.metadata(base), self.changes.conversion)
+        Slot::of(self.metadata(base), self.changes)
     }
 
     /// Its row group and column.

@@ -13,7 +13,7 @@ use tarnfs_base::memory::Purpose;
 
 use crate::OpenedView;
 use crate::chunk::{Page, PageReader, ViewChunk, live_ranges};
-use crate::page::{DataPage, KeptRows, PageHeader, PageKind};
+use crate::page::{ColumnShape, DataPage, KeptRows, PageHeader, PageKind};
 use crate::rope::Rope;
 use crate::slot::MAX_PADDING;
 use crate::survey::{ChunkSurvey, PIECE_BYTES, Piece};
@@ -152,10 +152,17 @@ impl<'a> Merger<'a> {
         let (header, body) =
             conversion.page(self.chunk.metadata(&self.view.base), &page.header, body)?;
         let is_whole = keep.first() == Some(&(0..(page.rows.end - page.rows.start) as usize));
-        if is_whole && renumbering.keeps_every_entry() {
+        let shape = conversion.shape(shape);
+        let (header, body) = match is_whole && renumbering.keeps_every_entry() {
+            true => (header, body),
+            false => DataPage::new(&header, &body, shape)?.filter(keep, renumbering)?,
+        };
+        if !self.chunk.changes.adds_levels {
             return Ok((header, body));
         }
-        Ok(DataPage::new(&header, &body, conversion.shape(shape))?.filter(keep, renumbering)?)
+        let optional = ColumnShape { max_definition: 1, ..shape };
+        let body = [DataPage::constant_levels(optional, header.values, false)?, body].concat();
+        Ok((PageHeader::plain(header.kind, header.encoding, header.values, body.len()), body))
     }
 
     /// Cuts rows into `count` stretches that each hold a live one.

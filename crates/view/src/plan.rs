@@ -209,7 +209,8 @@ impl Planner<'_> {
         let Some(place) = self.slice.mapping.find(field, &self.stored.names)? else {
             return constant(tarnfs_table::parquet_file::initial_default(field).as_ref());
         };
-        let mut matcher = Matcher { mapping: &self.slice.mapping, columns: Vec::new() };
+        let is_flat = field.field_type.is_primitive();
+        let mut matcher = Matcher { mapping: &self.slice.mapping, is_flat, columns: Vec::new() };
         let is_nested_alike = matcher.fits(field, node, &self.stored, place)?;
         Ok(is_nested_alike.then(|| self.reuse(first_leaf, &matcher.columns)).flatten())
     }
@@ -221,6 +222,7 @@ impl Planner<'_> {
         let columns = columns.iter().copied().zip(changes.collect::<Option<Vec<_>>>()?);
         let can_be_copied = |(column, changes): (usize, PageChanges)| {
             !changes.has_unused_entries
+                && !changes.adds_levels
                 && changes.conversion.is_none_or(|conversion| {
                     conversion == Conversion::Unchanged
                         && hive_form::has_old_pages(self.base, column)
@@ -245,18 +247,22 @@ impl Planner<'_> {
         let target = self.target.column(leaf).self_type_ptr();
         let is_julian = self.julian.contains(column);
         let types = [stored.get_physical_type(), target.get_physical_type()];
+        let adds_levels = repetition(&stored) != repetition(&target);
         let conversion = match self.form {
             // INT96 has no statistics that could rule out early times, so this case is common.
             ViewForm::Hive if is_julian && types == [Physical::INT96; 2] => {
                 Some(Conversion::JulianInt96(self.julian.zone()))
             }
             _ if is_julian => return None,
-            ViewForm::Plain => values_fit(&plain, &stored).then_some(None)?,
+            ViewForm::Plain if values_fit(&plain, &stored) => {
+                adds_levels.then_some(Conversion::Unchanged)
+            }
+            ViewForm::Plain => Some(decimal_to_integer(&plain, &stored)?),
             ViewForm::Hive => Some(conversion(&plain, &target, &stored)?),
         };
         let has_unused_entries =
             self.categorical.contains(&column) && self.chunks(column).any(has_dictionary);
-        Some(PageChanges { conversion, has_unused_entries })
+        Some(PageChanges { conversion, adds_levels, has_unused_entries })
     }
 
     fn chunks(&self, column: usize) -> impl Iterator<Item = &ColumnChunkMetaData> {
@@ -289,6 +295,8 @@ impl<'a> Siblings<'a> {
 /// stored leaf for each leaf.
 struct Matcher<'a> {
     mapping: &'a Mapping,
+    /// Whether the field is a top-level leaf, which may be optional where the stored one is required.
+    is_flat: bool,
     columns: Vec<usize>,
 }
 
@@ -301,7 +309,10 @@ impl Matcher<'_> {
         place: usize,
     ) -> Result<bool> {
         let (stored, first_column) = (&*among.nodes[place], among.columns[place].start);
-        if repetition(stored) != repetition(node) || stored.is_group() != node.is_group() {
+        let can_add_levels = self.is_flat && repetition(stored) == Some(Repetition::REQUIRED);
+        if repetition(stored) != repetition(node) && !can_add_levels
+            || stored.is_group() != node.is_group()
+        {
             return Ok(false);
         }
         if stored.get_basic_info().converted_type() == ConvertedType::TIMESTAMP_MICROS
@@ -391,6 +402,20 @@ fn values_fit(node: &Node, stored: &Node) -> bool {
     form(node).is_some_and(|wanted| form(stored) == Some(wanted))
         && (meaning(node) == Some(LogicalMeaning::Itself)
             || stored.get_precision() <= node.get_precision())
+}
+
+/// Hudi and pyarrow store as bytes a decimal that the plain form has as an integer.
+fn decimal_to_integer(plain: &Node, stored: &Node) -> Option<Conversion> {
+    let len = match (stored.get_physical_type(), plain.get_physical_type()) {
+        (Physical::FIXED_LEN_BYTE_ARRAY, Physical::INT32) => size_of::<i32>(),
+        (Physical::FIXED_LEN_BYTE_ARRAY, Physical::INT64) => size_of::<i64>(),
+        _ => return None,
+    };
+    let is_decimal = matches!(meaning(stored)?, LogicalMeaning::Decimal { .. });
+    (is_decimal
+        && meaning(stored) == meaning(plain)
+        && stored.get_precision() <= plain.get_precision())
+    .then_some(Conversion::DecimalToInteger(len))
 }
 
 /// How a stored leaf's values become those of the `.hive` form's leaf, which is `plain` retyped.

@@ -2,7 +2,10 @@
 
 use parquet::file::metadata::ColumnChunkMetaData;
 
-use crate::transcode::Conversion;
+use crate::chunk::PageChanges;
+
+/// No page is shorter, with its header.
+const SHORTEST_PAGE: u64 = 12;
 
 /// How far past the end of a read the kernel may go: two windows, each of at most the 128 KiB
 /// that the mount takes in one request.
@@ -25,9 +28,13 @@ pub struct Slot {
 impl Slot {
     /// Filtering lengthens no page's body, but its header may grow: the stored size becomes the
     /// uncompressed one, whose varint takes a byte more only for a page of 64 bytes or over.
-    pub fn of(chunk: &ColumnChunkMetaData, conversion: Option<Conversion>) -> Self {
+    pub fn of(chunk: &ColumnChunkMetaData, changes: PageChanges) -> Self {
         let (bytes, levels) = (chunk.uncompressed_size() as u64, chunk.num_values() as u64);
-        let pages = conversion.map_or(bytes, |it| it.bound(chunk, bytes, levels));
+        let counted = chunk
+            .page_encoding_stats()
+            .map(|all| all.iter().map(|it| u64::from(it.count.cast_unsigned())).sum());
+        let count = counted.unwrap_or(u64::MAX).min(bytes / SHORTEST_PAGE);
+        let pages = changes.bound(chunk, bytes, levels, count);
         Self { len: pages + pages / 64 + 64 }
     }
 

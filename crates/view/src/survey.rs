@@ -88,11 +88,9 @@ impl ChunkSurvey {
         let stored = view.base.chunk_range(chunk.group.index, chunk.column);
         let mut reader = PageReader::new(&view.base, chunk, stored.end, WINDOW)?;
         let mut pages = read_headers(&mut reader, stored)?;
-        if let Some(conversion) = chunk.changes.conversion {
-            for page in &mut pages {
-                let levels = page.header.levels() as u64;
-                page.bound = conversion.bound(chunk.metadata(&view.base), page.bound, levels);
-            }
+        for page in &mut pages {
+            let levels = page.header.levels() as u64;
+            page.bound = chunk.changes.bound(chunk.metadata(&view.base), page.bound, levels, 1);
         }
         let slot = chunk.slot(&view.base);
         if pages.iter().any(|page| page.bound > slot.len) {

@@ -1,4 +1,4 @@
-//! Turns a stored page into a page of the `.hive` form, one page at a time.
+//! Turns a stored page into a version 1 page of a view's type, one page at a time.
 //!
 //! Levels and dictionary indexes stay as they are. Other values become PLAIN, and then change
 //! type one by one. Each step lengthens a page by at most a known share or a known number of bits
@@ -38,6 +38,8 @@ pub enum Conversion {
     FloatToDouble,
     /// An integer or fixed-length bytes become this many big-endian bytes.
     Decimal(usize),
+    /// A decimal of fixed-length bytes becomes an integer of this many.
+    DecimalToInteger(usize),
     /// A count of this unit since 1970 becomes INT96.
     Timestamp(TimeUnit),
     /// INT96 in the Julian calendar, written in this zone, moves to the Gregorian one.
@@ -52,7 +54,7 @@ impl Conversion {
         let width = match self {
             Self::Unchanged | Self::JulianInt96(_) => stored.width,
             Self::IntToLong | Self::FloatToDouble => Width::Bytes(8),
-            Self::Decimal(len) => Width::Bytes(len),
+            Self::Decimal(len) | Self::DecimalToInteger(len) => Width::Bytes(len),
             Self::Timestamp(_) => Width::Bytes(INT96_LEN),
             Self::AddLength => Width::Prefixed,
         };
@@ -119,7 +121,7 @@ impl Conversion {
         let column = chunk.column_descr_ptr();
         let bound = self.bound(chunk, body.len() as u64, header.levels() as u64);
         if bound > MAX_PAGE {
-            bail!(Limit, "a page may take over 1 GiB in the .hive form");
+            bail!(Limit, "a page may take over 1 GiB once converted");
         }
         let mut out = Vec::with_capacity(bound as usize);
         if header.kind == PageKind::Dictionary {
@@ -181,16 +183,21 @@ impl Conversion {
             }),
             (Self::Decimal(len), Physical::INT32) => put_decimals(ints.map(Into::into), len, out)?,
             (Self::Decimal(len), Physical::INT64) => put_decimals(longs.map(Into::into), len, out)?,
-            (Self::Decimal(len), _) => {
-                let number = |bytes: &[u8]| {
-                    let sign = i128::from(bytes[0].cast_signed() >> 7);
-                    bytes.iter().fold(sign, |number, &byte| number << 8 | i128::from(byte))
-                };
+            (Self::Decimal(len), _) => put_decimals(plain.chunks(from).map(number), len, out)?,
+            (Self::DecimalToInteger(len), _) => {
+                let start = out.len();
                 put_decimals(plain.chunks(from).map(number), len, out)?;
+                out[start..].chunks_mut(len).for_each(<[u8]>::reverse);
             }
         }
         Ok(())
     }
+}
+
+/// The number in a decimal's big-endian bytes.
+fn number(bytes: &[u8]) -> i128 {
+    let sign = bytes.first().map_or(0, |first| i128::from(first.cast_signed() >> 7));
+    bytes.iter().fold(sign, |number, &byte| number << 8 | i128::from(byte))
 }
 
 fn put_decimals(numbers: impl Iterator<Item = i128>, len: usize, out: &mut Vec<u8>) -> Result<()> {

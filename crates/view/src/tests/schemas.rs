@@ -123,10 +123,40 @@ fn a_column_that_became_optional_or_changed_meaning_is_converted() {
         parquet_file::writer_properties(),
     ));
     let decimal = PrimitiveType::Decimal { precision: 9, scale: 2 };
-    for column in [optional(1, "a", PrimitiveType::Int), optional(2, "b", decimal)] {
+    for (column, stays_lazy) in
+        [(optional(1, "a", PrimitiveType::Int), true), (optional(2, "b", decimal), false)]
+    {
         let view = fixture.view(ViewKind::Lazy, &schema_of([column]), slice(&base, []));
-        assert!(!is_lazy(&view));
+        assert_eq!(is_lazy(&view), stays_lazy);
         check(&view, "");
+    }
+}
+
+#[test]
+fn a_required_column_gains_levels_in_pages_of_any_kind_and_size() {
+    use parquet::file::properties::WriterVersion::{PARQUET_1_0, PARQUET_2_0};
+    let fixture = ViewFixture::new();
+    let written = schema_of([NestedField::required(1, "a", Type::Primitive(PrimitiveType::Int))]);
+    let shown = schema_of([optional(1, "a", PrimitiveType::Int)]);
+    for (version, has_dictionary, page_rows) in [
+        (PARQUET_1_0, true, 1),
+        (PARQUET_1_0, false, 1),
+        (PARQUET_2_0, true, 7),
+        (PARQUET_2_0, false, 100),
+    ] {
+        let properties = parquet_file::writer_properties()
+            .set_writer_version(version)
+            .set_dictionary_enabled(has_dictionary)
+            .set_write_batch_size(1)
+            .set_data_page_row_count_limit(page_rows);
+        let base = fixture.store(&encode(&written, vec![numbers(0)], properties));
+        for dead in [vec![], vec![0, 50], (1..100).collect()] {
+            let view = fixture.view(ViewKind::Lazy, &shown, slice(&base, dead));
+            for view in [view.clone(), view.in_form(ViewForm::Hive)] {
+                assert!(is_lazy(&view));
+                check(&view, &format!("{version:?} {has_dictionary} {page_rows}"));
+            }
+        }
     }
 }
 

@@ -220,7 +220,7 @@ impl Index {
         let name = self.indexed.name(location, size);
         let segment = match Segment::at_hand(env, &name).or_else(|| Segment::cached(env, &name)) {
             Some(segment) => segment,
-            None if may_build => self.build(file, &name)?,
+            None if may_build => self.build(file, &name, env.threads)?,
             None => return Ok(None),
         };
         let mut found = RoaringTreemap::new();

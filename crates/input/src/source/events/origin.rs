@@ -86,11 +86,13 @@ impl EventOrigin {
     }
 }
 
+/// An origin, and the first line that has it.
+type FirstSeen = (u64, Arc<EventOrigin>);
+
 /// The origins that reading a file has met so far.
 #[derive(Clone, Default)]
 pub struct Origins {
-    /// Each with the first line that has it.
-    known: Arc<Mutex<HashMap<u128, (u64, Arc<EventOrigin>)>>>,
+    known: Arc<Mutex<HashMap<u128, FirstSeen>>>,
     furthest: Arc<Mutex<Option<LogPosition>>>,
 }
 
