@@ -10,6 +10,7 @@ use tarnfs_base::cache::Cache;
 
 use tarnfs_base::env::Env;
 use tarnfs_base::error::{Error, ErrorKind, Result, bail, err};
+use tarnfs_base::kerberos::Identity;
 use tarnfs_base::memory::Memory;
 use tarnfs_base::metrics::Metrics;
 use tarnfs_base::store::{Location, Store};
@@ -43,6 +44,12 @@ pub struct EnvArgs {
     /// A directory whose files tables may name: outside the warehouse, or in another kind of store
     #[arg(long, value_name = "DIR")]
     pub allow_path: Vec<PathBuf>,
+    /// A Kerberos keytab to get tickets from, in place of kinit's ticket cache
+    #[arg(long, value_name = "FILE", env = "KRB5_CLIENT_KTNAME")]
+    pub keytab: Option<String>,
+    /// The Kerberos principal to act as [default: the keytab's first, or the ticket cache's]
+    #[arg(long, value_name = "NAME")]
+    pub principal: Option<String>,
 }
 
 #[derive(clap::Args)]
@@ -79,6 +86,7 @@ impl EnvArgs {
         if self.memory_limit < LEAST_MEMORY {
             bail!(Invalid, "--memory-limit must be at least {LEAST_MEMORY}");
         }
+        Identity { keytab: self.keytab.clone(), principal: self.principal.clone() }.assume();
         let metrics = Arc::<Metrics>::default();
         Ok(Arc::new(Env {
             store: Store::new(metrics.clone()).into(),

@@ -47,8 +47,7 @@ impl Registration<'_> {
             let unchanged = found.columns() == columns;
             let table = found.with_files(&location, &columns);
             // CASCADE gives every partition the new columns in the same transaction.
-            let alter =
-                || self.client.alter_table(&self.name.table, &table, &[("CASCADE", "true")]);
+            let alter = || self.client.alter_table(&table, &[("CASCADE", "true")]);
             match if unchanged { Ok(()) } else { alter() } {
                 Err(error) if error.kind() == ErrorKind::Invalid => {}
                 altered => return altered.and_then(|()| self.match_partitions(&table, shape)),
@@ -70,7 +69,7 @@ impl Registration<'_> {
     pub fn remove_statistics(&self, has_changed: impl Fn(&PartitionValues) -> bool) -> Result<()> {
         let Some(table) = self.ours(&self.name.table)? else { return Ok(()) };
         if let Some(table) = table.without_statistics() {
-            self.client.alter_table(&self.name.table, &table, &[])?;
+            self.client.alter_table(&table, &[])?;
         }
         let changed =
             self.partitions(&table)?.into_iter().filter(|(values, _)| has_changed(values));
@@ -91,7 +90,7 @@ impl Registration<'_> {
         // The metastore has added to the record, such as its time of creation.
         let stored = self.ours(&draft_name)?.unwrap_or(draft);
         self.remove()?;
-        self.client.alter_table(&draft_name, &stored.with_name(&self.name.table), &[])
+        self.client.rename_table(&stored, &self.name.database, &self.name.table)
     }
 
     fn remove_named(&self, table: &str) -> Result<()> {

@@ -59,11 +59,11 @@ def npm(home: Path, packages: list[str]) -> None:
 
 
 def maven(home: Path, artifacts: list[str]) -> None:
-    """Copies `group:artifact:version[:classifier]` and all that they need at run time.
+    """Copies `group:artifact:version[:classifier[:type]]` and all that they need at run time.
 
     An entry `-group:artifact` leaves that library out, and its artifact may be `*`.
     """
-    tags = ("groupId", "artifactId", "version", "classifier")
+    tags = ("groupId", "artifactId", "version", "classifier", "type")
 
     def fields(artifact: str) -> str:
         pairs = zip(tags, artifact.split(":"), strict=False)
@@ -130,8 +130,24 @@ RECIPES: dict[str, tuple[Callable[[Path, list[str]], None], list[str]]] = {
     "presto": (conda, ["presto-server=0.284"]),
     # Hive 2 and 3 start on no later Java.
     "java-8": (conda, ["openjdk=8"]),
+    "hive-2.1": (maven, hive("2.1.1", hadoop="2.7.7")),
     "hive-2": (maven, hive("2.3.9", hadoop="2.7.7")),
     "hive-3": (maven, hive("3.1.3", hadoop="3.1.0")),
+    "metastore-4": (
+        maven,
+        [
+            "org.apache.hive:hive-standalone-metastore-server:4.0.1",
+            # Only the archive has the script that makes the metastore's tables.
+            "org.apache.hive:hive-standalone-metastore-server:4.0.1:bin:tar.gz",
+            "org.apache.hadoop:hadoop-client:3.3.6",
+            "org.apache.hadoop:hadoop-hdfs:3.3.6",
+            "org.postgresql:postgresql:42.7.4",
+        ],
+    ),
+    "thrift": (pip, ["thrift==0.22.0"]),
+    "kms": (maven, [f"org.apache.hadoop:hadoop-kms:{HADOOP}"]),
+    # Hadoop's client of the KMS needs this, and its shaded jars leave it out.
+    "bouncy-castle": (maven, ["org.bouncycastle:bcprov-jdk18on:1.78.1"]),
     "mysql": (conda, ["mysql-server=8", "mysql-client=8"]),
     "postgresql": (conda, ["postgresql=18"]),
     "pyspark": (pip, ["pyspark==3.5.7"]),
@@ -219,6 +235,18 @@ NEEDS = {
     "hdfs": ["hdfs"],
     "rest": ["rest", "older-rest"],
     "hms": ["pyspark", "spark-iceberg", "spark-delta", "hudi-0", "mysql", "mysql-jdbc"],
+    "metastores": ["postgresql", "java-8", "hive-2.1", "hive-2", "hive-3", "metastore-4", "thrift"],
+    "kerberos": [
+        "postgresql",
+        "java-8",
+        "hive-2.1",
+        "hive-2",
+        "hive-3",
+        "metastore-4",
+        "hdfs",
+        "kms",
+        "bouncy-castle",
+    ],
     "hive": ["java-8", "hive-2", "hive-3"],
     "trino": ["pyspark", "trino"],
     "presto": ["pyspark", "presto"],
@@ -244,7 +272,7 @@ def installed(name: str) -> Path:
     installer, packages = RECIPES[name]
     home = TOOLS / "engines" / name
     home.parent.mkdir(parents=True, exist_ok=True)
-    with open(home.with_suffix(".installed"), "a+") as stamp:
+    with open(home.with_name(f"{name}.installed"), "a+") as stamp:
         fcntl.flock(stamp, fcntl.LOCK_EX)
         stamp.seek(0)
         if stamp.read() != repr(packages) or not home.exists():

@@ -1,6 +1,6 @@
 """Catalogs and stores: a Hive Metastore, an Iceberg REST catalog and HDFS."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -75,28 +75,50 @@ def rest_catalog(home: Path, warehouse: Path, release: str = "rest") -> Iterator
         yield f"http://127.0.0.1:{port}"
 
 
+FAILOVER = "org.apache.hadoop.hdfs.server.namenode.ha.ConfiguredFailoverProxyProvider"
+
+
 @dataclass
 class Hdfs:
-    """A highly available name service, `hdfs://lake`. `home` holds its clients' configuration."""
+    """A highly available name service, `hdfs://lake`. `home` holds its configuration."""
 
     server: Server
     home: Path
+    ports: list[int]
+    jars: list[Path]
 
     def activate(self, name_node: int) -> None:
-        self.server.tell(str(name_node))
         active = self.home / "active"
+        active.unlink(missing_ok=True)
+        self.server.tell(str(name_node))
         self.server.wait_until(lambda: active.exists() and active.read_text() == str(name_node))
+
+    def restart_name_nodes(self) -> None:
+        self.server.tell("restart")
+        self.activate(1)
+
+    def command(self, *arguments: object) -> list[str]:
+        """Runs one of Hadoop's classes as a client."""
+        return java([self.home, *self.jars], *arguments)
 
     def shell(self, *arguments: object) -> list[str]:
         """The command `hadoop fs ARGUMENTS`."""
-        return java([self.home, installed("hdfs")], "org.apache.hadoop.fs.FsShell", *arguments)
+        return self.command("org.apache.hadoop.fs.FsShell", *arguments)
 
 
 @contextmanager
-def hdfs(home: Path) -> Iterator[Hdfs]:
-    ports = [free_port(), free_port()]
-    failover = "org.apache.hadoop.hdfs.server.namenode.ha.ConfiguredFailoverProxyProvider"
-    write_site(home / "core-site.xml", {"fs.defaultFS": "hdfs://lake"})
+def hdfs(
+    home: Path, site: Mapping[str, str] | None = None, flags: Sequence[str] = ()
+) -> Iterator[Hdfs]:
+    """`site` adds to the settings of the cluster and its clients, and `flags` are for its JVM."""
+    # The second NameNode has Hadoop's default port, which is free only in a network of our own.
+    require_loopback_only()
+    ports, site = [free_port(), 8020], dict(site or {})
+    core = {name: site.pop(name) for name in list(site) if name.startswith("hadoop.")}
+    (home / "server").mkdir(parents=True)
+    write_site(home / "server/core-site.xml", core)
+    write_site(home / "server/hdfs-site.xml", site)
+    write_site(home / "core-site.xml", core | {"fs.defaultFS": "hdfs://lake"})
     write_site(
         home / "hdfs-site.xml",
         {
@@ -104,13 +126,17 @@ def hdfs(home: Path) -> Iterator[Hdfs]:
             "dfs.ha.namenodes.lake": "nn0,nn1",
             "dfs.namenode.rpc-address.lake.nn0": f"127.0.0.1:{ports[0]}",
             "dfs.namenode.rpc-address.lake.nn1": f"127.0.0.1:{ports[1]}",
-            "dfs.client.failover.proxy.provider.lake": failover,
+            "dfs.client.failover.proxy.provider.lake": FAILOVER,
             "dfs.replication": "1",
+            **site,
         },
     )
-    command = java([installed("hdfs")], SOURCES / "Hdfs.java", home, *ports)
+    jars = [installed("hdfs")]
+    if "hadoop.security.key.provider.path" in core:
+        jars.append(installed("bouncy-castle"))
+    command = java([home / "server", *jars], *flags, SOURCES / "Hdfs.java", home, *ports)
     with running("hdfs", command, home) as server:
-        cluster = Hdfs(server, home)
+        cluster = Hdfs(server, home, ports, jars)
         # Clients try nn0 first, so each of them has to pass over a standby.
         cluster.activate(1)
         yield cluster

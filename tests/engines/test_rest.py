@@ -107,12 +107,12 @@ class TestCatalog:
         orders.upsert(range(5), mount / "after/sales/inbox")
         assert rows(read_views(mount / "after/sales/current")) == orders.rows()
 
-        # A rename moves no file, so a new table of the old name shares the old one's directory.
+        # A rename moves no file, and this REST server gives a new table of the old name the old
+        # one's directory. In a metastore, tarnfs chooses another.
         twin = Orders(tarnfs, "before.orders", *flags)
         twin.churn(50)
-        assert json.loads(tarnfs("drop", "before.orders", *flags, "--purge", "--yes", "--json"))[
-            "left"
-        ]
+        purged = json.loads(tarnfs("drop", "before.orders", *flags, "--purge", "--yes", "--json"))
+        assert bool(purged["left"]) == uri.startswith("http")
         tarnfs("verify", "after.sales", *flags)
         kept = json.loads(tarnfs("drop", mount / "after/sales", "--json"))["location"]
         assert tarnfs("list", "after", *flags) == ""

@@ -15,7 +15,7 @@ use nix::unistd::{getegid, geteuid};
 use sd_notify::NotifyState;
 
 use tarnfs_base::env::Env;
-use tarnfs_base::error::{Context, Result, bail, err};
+use tarnfs_base::error::{Context, ErrorKind, Result, bail, err};
 use tarnfs_base::store::Location;
 use tarnfs_catalog::{Catalog, PathCatalog};
 use tarnfs_view::{ViewForm, ViewKind};
@@ -138,6 +138,13 @@ fn serve(args: &MountArgs, given: &str, path: &Path) -> Result<()> {
     }
     let scraped = args.metrics_listen.as_deref().map(scrape::listen).transpose()?;
     let env = args.env.env(&location)?;
+    // A wrong setting or ticket fails the mount. A cluster that is down may come back.
+    if location.is_on_hdfs()
+        && let Err(error) = env.store.exists(&location.root())
+        && error.kind() != ErrorKind::Io
+    {
+        return Err(error);
+    }
     let limits = DropLimits { quota: args.state_size.as_u64(), file: args.max_drop_size.as_u64() };
     let identity = args.catalog.iter().chain([&name]).cloned().collect::<Vec<_>>().join("/");
     let state = StateDirectory::open(&state_dir, &identity, path, limits)?;

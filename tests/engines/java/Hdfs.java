@@ -2,6 +2,7 @@ import java.io.File;
 import java.nio.file.Files;
 import java.nio.file.Path;
 import java.util.Scanner;
+import org.apache.hadoop.fs.permission.FsPermission;
 import org.apache.hadoop.hdfs.HdfsConfiguration;
 import org.apache.hadoop.hdfs.MiniDFSCluster;
 import org.apache.hadoop.hdfs.MiniDFSNNTopology;
@@ -11,6 +12,7 @@ import org.apache.hadoop.hdfs.MiniDFSNNTopology.NNConf;
  * Two NameNodes, as the name service "lake", and a DataNode. Takes a directory and two ports.
  *
  * <p>Each line of input, 0 or 1, makes that NameNode the active one. The file "active" names it.
+ * The line "restart" restarts both NameNodes, which ends their clients' connections.
  */
 public class Hdfs {
   public static void main(String[] arguments) throws Exception {
@@ -25,11 +27,18 @@ public class Hdfs {
             .nnTopology(new MiniDFSNNTopology().addNameservice(service))
             .numDataNodes(1)
             .build();
-    for (var input = new Scanner(System.in); input.hasNextInt(); ) {
-      int active = input.nextInt();
+    for (var input = new Scanner(System.in); input.hasNext(); ) {
+      String line = input.next();
+      if (line.equals("restart")) {
+        cluster.restartNameNodes();
+        continue;
+      }
+      int active = Integer.parseInt(line);
       cluster.transitionToStandby(1 - active);
       cluster.transitionToActive(active);
       cluster.triggerHeartbeats();
+      // Any user may make a warehouse at the top.
+      cluster.getNameNodeRpc(active).setPermission("/", new FsPermission((short) 0777));
       Files.writeString(Path.of(arguments[0], "active"), String.valueOf(active));
     }
     System.exit(0);

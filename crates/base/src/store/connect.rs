@@ -2,19 +2,14 @@
 
 use std::sync::Arc;
 
-use hdfs_native_object_store::HdfsObjectStoreBuilder;
 use object_store::ObjectStore;
 
 use super::cloud::{Bucket, secrets};
-use super::remote::store_error;
 use super::runtime;
 use crate::error::{Result, bail};
 
 pub fn connect(bucket: &Bucket) -> Result<Arc<dyn ObjectStore>> {
     let location = &bucket.root;
-    fn shared(client: object_store::Result<impl ObjectStore>) -> Result<Arc<dyn ObjectStore>> {
-        Ok(Arc::new(client.map_err(store_error)?))
-    }
     let (url, _) = location.split();
     let authority = url.split_once("://").map_or("", |(_, authority)| authority);
     // The clients panic on what cannot be part of a request.
@@ -27,11 +22,6 @@ pub fn connect(bucket: &Bucket) -> Result<Arc<dyn ObjectStore>> {
         "s3" | "oss" | "cosn" => Ok(Arc::new(bucket.s3()?)),
         "gs" => Ok(Arc::new(bucket.google()?)),
         _ if location.is_in_azure() => Ok(Arc::new(bucket.azure()?)),
-        "hdfs" | "viewfs" => {
-            let builder = HdfsObjectStoreBuilder::new().with_io_runtime(runtime.handle().clone());
-            // Without a host, the client takes `fs.defaultFS` from Hadoop's configuration.
-            shared(if authority.is_empty() { builder } else { builder.with_url(url) }.build())
-        }
         other => bail!(
             Unsupported,
             "{other}:// is not a store that tarnfs knows; use a path, s3://, gs://, abfss://, oss://, cosn:// or hdfs://"

@@ -8,6 +8,7 @@ mod conditional;
 #[cfg(test)]
 mod conformance;
 mod connect;
+mod hdfs;
 mod local;
 mod location;
 mod multipart;
@@ -308,6 +309,7 @@ impl Store {
         }
         let backend: Arc<dyn Backend> = match location.local() {
             Some(_) => Arc::new(local::LocalBackend),
+            None if location.is_on_hdfs() => Arc::new(hdfs::HdfsBackend::connect(location)?),
             None => self.connect(location, None)?,
         };
         backends.insert(store.to_owned(), backend.clone());

@@ -1,4 +1,4 @@
-//! Object stores and HDFS, through an object_store client.
+//! Object stores, through an object_store client.
 
 use std::io;
 use std::sync::Arc;
@@ -19,7 +19,7 @@ use super::{
 };
 use crate::error::{Error, ErrorKind, Result, bail, err, if_found};
 
-/// Ends a call that its client has not: the HDFS client has no timeout of its own.
+/// Ends a call that its client has not.
 const DEADLINE: Duration = Duration::from_secs(90);
 const MAX_RESETS: usize = 3;
 
@@ -128,14 +128,6 @@ impl Backend for RemoteBackend {
     fn delete(&self, location: &Location) -> Result<()> {
         let delete = |key| if_found(call(despite_resets(|| self.client.delete(key)))).map(drop);
         self.keys(location)?.iter().try_for_each(delete)
-    }
-
-    fn move_directory(&self, from: &Location, to: &Location) -> Result<()> {
-        call(self.client.rename_if_not_exists(&path(from)?, &path(to)?))
-    }
-
-    fn delete_directory(&self, directory: &Location) -> Result<()> {
-        if directory.scheme() == "hdfs" { self.delete(directory) } else { Ok(()) }
     }
 
     fn swap(&self, location: &Location, revise: Revision) -> Result<bool> {

@@ -1,4 +1,4 @@
-//! The metastore's methods that tarnfs calls. All of them exist in Hive 2.3 to 4.
+//! The metastore's methods that tarnfs calls. Each exists, in some form, in Hive 2.1 to 4.
 //!
 //! Numbers here are field ids from Hive's `hive_metastore.thrift`.
 
@@ -23,13 +23,18 @@ pub struct MetastoreClient {
 }
 
 impl MetastoreClient {
-    /// Connects at the first call.
+    /// Reads Hive's configuration and logs in to Kerberos now, but connects at the first call.
     pub fn new(uris: &str) -> Result<Self> {
         Ok(Self { connections: Connections::new(uris)?, is_before_2_3: AtomicBool::new(false) })
     }
 
     pub fn user(&self) -> &str {
         &self.connections.user
+    }
+
+    /// Fails if the metastore lacks the tables that its locks are kept in.
+    pub fn check_locks(&self) -> Result<()> {
+        self.connections.ask("show_locks", &argument(argument("default")), &[]).map(drop)
     }
 
     pub fn databases(&self) -> Result<Vec<String>> {
@@ -106,17 +111,23 @@ impl MetastoreClient {
         self.connections.change("create_table", &argument(table.0.clone()), &exceptions).map(drop)
     }
 
-    /// Replaces the table called `name`. `Invalid` means that the metastore forbids the change.
-    pub fn alter_table(
+    /// Replaces a table's record. `Invalid` means that the metastore forbids the change.
+    pub fn alter_table(&self, table: &TableRecord, options: &[(&str, &str)]) -> Result<()> {
+        self.replace_table(table, table.clone(), options)
+    }
+
+    /// Moves the table's directory too, if it [says so](TableRecord::is_moved_by_rename).
+    pub fn rename_table(&self, table: &TableRecord, database: &str, name: &str) -> Result<()> {
+        self.replace_table(table, table.clone().with_name(database, name), &[])
+    }
+
+    fn replace_table(
         &self,
-        name: &str,
-        table: &TableRecord,
+        old: &TableRecord,
+        new: TableRecord,
         options: &[(&str, &str)],
     ) -> Result<()> {
-        let arguments = argument(table.database())
-            .with(2, name)
-            .with(3, table.0.clone())
-            .with(4, environment_context(options));
+        let arguments = request_about(old).with(3, new.0).with(4, environment_context(options));
         let method = "alter_table_with_environment_context";
         self.connections.change(method, &arguments, &[(1, ErrorKind::Invalid)]).map(drop)
     }

@@ -1,25 +1,24 @@
-//! Calls to a Hive Metastore: Thrift's binary protocol on plain sockets.
+//! Calls to a Hive Metastore, in Thrift's binary protocol.
 
-use std::io::{BufReader, Read, Write};
-use std::net::{TcpStream, ToSocketAddrs};
-use std::time::Duration;
+use std::io::{BufReader, Read};
 
 use parking_lot::Mutex;
-use thrift::ApplicationErrorKind;
 use thrift::protocol::{
     TBinaryInputProtocol, TBinaryOutputProtocol, TInputProtocol, TMessageIdentifier, TMessageType,
     TOutputProtocol,
 };
+use thrift::{ApplicationErrorKind, TransportErrorKind};
 use url::Url;
 
 use tarnfs_base::error::{Error, ErrorKind, Result, bail, err};
+use tarnfs_base::hadoop_config::hadoop_user;
+use tarnfs_base::kerberos::Identity;
 use tarnfs_base::memory::waiting_on_store;
 
+use super::transport::{Stream, Transport, misunderstood};
 use super::value::ThriftStruct;
 
 const DEFAULT_PORT: u16 = 9083;
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-const REPLY_TIMEOUT: Duration = Duration::from_secs(60);
 /// Room for the names of a million partitions.
 const MAX_REPLY_BYTES: u64 = 128 << 20;
 /// Each open connection holds one of the metastore's threads.
@@ -32,30 +31,36 @@ pub const RESULT: i16 = 0;
 pub type Exceptions<'a> = &'a [(i16, ErrorKind)];
 
 pub struct Connections {
-    /// `host:port` of each instance of one metastore, in the order to try them.
-    addresses: Vec<String>,
+    /// The host and port of each instance of one metastore, in the order to try them.
+    addresses: Vec<(String, u16)>,
+    transport: &'static Transport,
     pub user: String,
-    idle: Mutex<Vec<TcpStream>>,
+    idle: Mutex<Vec<Box<dyn Stream>>>,
 }
 
 impl Connections {
     /// Takes `thrift://host:port`, or several with commas between, as `hive.metastore.uris` does.
+    /// `thrift://` alone stands for that setting.
     pub fn new(uris: &str) -> Result<Self> {
+        let transport = Transport::configured()?;
+        let uris = transport.uris.as_deref().filter(|_| uris == "thrift://").unwrap_or(uris);
         let address = |uri: &str| {
             let url = Url::parse(uri).ok().filter(|url| url.scheme() == "thrift")?;
-            Some(format!("{}:{}", url.host_str()?, url.port().unwrap_or(DEFAULT_PORT)))
+            let host = url.host_str()?.trim_matches(['[', ']']);
+            Some((host.to_owned(), url.port().unwrap_or(DEFAULT_PORT)))
         };
         let Some(addresses) = uris.split(',').map(address).collect() else {
-            bail!(Invalid, "a Hive Metastore's address looks like thrift://host:{DEFAULT_PORT}");
+            bail!(
+                Invalid,
+                "a Hive Metastore's address looks like thrift://host:{DEFAULT_PORT}, or is thrift:// where hive-site.xml sets hive.metastore.uris"
+            );
         };
-        let uid = nix::unistd::geteuid();
-        let login = || Some(nix::unistd::User::from_uid(uid).ok()??.name);
-        let user = std::env::var("HADOOP_USER_NAME").ok().or_else(login);
-        Ok(Self {
-            addresses,
-            user: user.unwrap_or_else(|| uid.to_string()),
-            idle: Mutex::default(),
-        })
+        let user = if transport.uses_kerberos() {
+            Identity::current().log_in()?.user().to_owned()
+        } else {
+            hadoop_user()
+        };
+        Ok(Self { addresses, transport, user, idle: Mutex::default() })
     }
 
     /// Calls a method that is safe to call twice, as it is when an idle connection has died.
@@ -87,44 +92,41 @@ impl Connections {
         raise(method, reply, exceptions, ErrorKind::OutcomeUnknown)
     }
 
-    fn connect(&self) -> Result<TcpStream> {
-        let mut failures = Vec::new();
-        for address in &self.addresses {
-            match self.connect_to(address) {
+    fn connect(&self) -> Result<Box<dyn Stream>> {
+        let (mut failures, mut kind) = (Vec::new(), ErrorKind::Io);
+        for (host, port) in &self.addresses {
+            match waiting_on_store(|| self.connect_to(host, *port)) {
                 Ok(stream) => return Ok(stream),
-                Err(cause) => failures.push(format!("{address}: {}", describe(&cause))),
+                Err(error) => {
+                    kind = if error.kind() == ErrorKind::Denied { error.kind() } else { kind };
+                    failures.push(format!("{host}:{port}: {error}"));
+                }
             }
         }
-        bail!(Io, "cannot reach the Hive Metastore at {}", failures.join("; "))
+        let failures = failures.join("; ");
+        Err(Error::new(kind, format_args!("cannot reach the Hive Metastore at {failures}")))
     }
 
-    fn connect_to(&self, address: &str) -> thrift::Result<TcpStream> {
-        let mut stream = Err(std::io::Error::other("the name has no address"));
-        for socket in address.to_socket_addrs()? {
-            stream = stream.or_else(|_| TcpStream::connect_timeout(&socket, CONNECT_TIMEOUT));
+    fn connect_to(&self, host: &str, port: u16) -> Result<Box<dyn Stream>> {
+        let mut stream = self.transport.open(host, port)?;
+        if !self.transport.uses_kerberos() {
+            // The metastore then makes directories, and checks rights, as our user and not its own.
+            let no_groups: &[String] = &[];
+            let user = ThriftStruct::new().with(1, self.user.as_str()).with(2, no_groups);
+            call(&mut stream, "set_ugi", &user)
+                .map_err(|cause| misunderstood("a first call", describe(&cause)))?;
         }
-        let stream = stream?;
-        stream.set_nodelay(true)?;
-        stream.set_read_timeout(Some(REPLY_TIMEOUT))?;
-        stream.set_write_timeout(Some(REPLY_TIMEOUT))?;
-        // The metastore then makes directories, and checks rights, as our user and not its own.
-        let no_groups: &[String] = &[];
-        call(
-            &stream,
-            "set_ugi",
-            &ThriftStruct::new().with(1, self.user.as_str()).with(2, no_groups),
-        )?;
         Ok(stream)
     }
 
     /// Makes one call, and keeps the connection if it is still in step.
     fn exchange(
         &self,
-        stream: TcpStream,
+        mut stream: Box<dyn Stream>,
         method: &str,
         arguments: &ThriftStruct,
     ) -> Result<ThriftStruct> {
-        let reply = waiting_on_store(|| call(&stream, method, arguments)).map_err(|cause| {
+        let reply = waiting_on_store(|| call(&mut stream, method, arguments)).map_err(|cause| {
             let error = err!(Io, "the Hive Metastore failed {method}: {}", describe(&cause));
             if is_unknown_method(&cause) { error.with_kind(ErrorKind::Unsupported) } else { error }
         })?;
@@ -137,7 +139,7 @@ impl Connections {
 }
 
 fn call(
-    mut stream: &TcpStream,
+    stream: &mut dyn Stream,
     method: &str,
     arguments: &ThriftStruct,
 ) -> thrift::Result<ThriftStruct> {
@@ -146,6 +148,7 @@ fn call(
     output.write_message_begin(&TMessageIdentifier::new(method, TMessageType::Call, 0))?;
     arguments.write(&mut output)?;
     stream.write_all(&request)?;
+    stream.flush()?;
 
     let mut input = TBinaryInputProtocol::new(BufReader::new(stream.take(MAX_REPLY_BYTES)), true);
     if input.read_message_begin()?.message_type == TMessageType::Exception {
@@ -175,6 +178,9 @@ fn is_unknown_method(error: &thrift::Error) -> bool {
 /// The library's own `Display` gives the kind of error and leaves out its message.
 fn describe(error: &thrift::Error) -> String {
     match error {
+        thrift::Error::Transport(error) if error.kind == TransportErrorKind::EndOfFile => {
+            "it closed the connection".to_owned()
+        }
         thrift::Error::Transport(error) => error.message.clone(),
         thrift::Error::Protocol(error) => {
             format!("its reply is not plain Thrift: {}", error.message)

@@ -3,9 +3,11 @@
 mod client;
 mod connection;
 mod lock;
+mod names;
 mod record;
 mod spark_tables;
 mod table;
+mod transport;
 mod value;
 
 use std::sync::Arc;
@@ -80,6 +82,11 @@ impl MetastoreCatalog {
         })
     }
 
+    fn is_empty(&self, directory: &Location) -> Result<bool> {
+        let listing = self.roots.env.store.list(directory)?;
+        Ok(listing.files.is_empty() && listing.directories.is_empty())
+    }
+
     /// The location of a database, which is created if need be.
     fn home_of(&self, database: &str) -> Result<String> {
         let suggested = self
@@ -132,8 +139,13 @@ impl Catalog for MetastoreCatalog {
         mut creation: TableCreation,
     ) -> Result<Arc<dyn MetadataPointer>> {
         let (database, name) = new_name(path)?;
-        let home = self.home_of(database)?;
-        creation.location.get_or_insert(format!("{home}/{name}"));
+        let mut directory = format!("{}/{name}", self.home_of(database)?);
+        // A table that was renamed or dropped keeps its directory, and two tables in one would
+        // take each other's files for orphans.
+        if creation.location.is_none() && !self.is_empty(&self.roots.admit(&directory)?)? {
+            directory = format!("{directory}-{}", self.roots.env.clock.uuid().simple());
+        }
+        creation.location.get_or_insert(directory);
         let table = self.table(database, name);
         table.create(creation)?;
         Ok(Arc::new(table))
@@ -145,8 +157,7 @@ impl Catalog for MetastoreCatalog {
             bail!(AlreadyExists, "{database}.{name} already exists");
         }
         let directory = self.roots.admit(&format!("{}/{name}", self.home_of(database)?))?;
-        let listing = self.roots.env.store.list(&directory)?;
-        if !listing.files.is_empty() || !listing.directories.is_empty() {
+        if !self.is_empty(&directory)? {
             bail!(AlreadyExists, "{directory} is not empty");
         }
         Ok(directory)
@@ -158,6 +169,14 @@ impl Catalog for MetastoreCatalog {
         let location = is_new.then(|| self.home_of(database).map(|home| format!("{home}/{name}")));
         self.spark_tables.register(&self.client, database, name, table, location.transpose()?)
     }
+
+    fn rename(&self, from: &[String], to: &[String]) -> Result<()> {
+        self.rename_records(from, to)
+    }
+
+    fn forget(&self, path: &[String]) -> Result<()> {
+        self.forget_records(path)
+    }
 }
 
 fn new_name(path: &[String]) -> Result<(&String, &String)> {
@@ -168,6 +187,11 @@ fn new_name(path: &[String]) -> Result<(&String, &String)> {
             "name a metastore's table as DATABASE.TABLE, in lower-case letters, digits and _"
         ),
     }
+}
+
+/// Whether Hive's configuration asks for Kerberos.
+pub fn uses_kerberos() -> Result<bool> {
+    Ok(transport::Transport::configured()?.uses_kerberos())
 }
 
 /// Whether every metastore takes this name.

@@ -27,6 +27,9 @@ const SERDE_PARAMETERS: i16 = 3;
 // Fields of `Partition`.
 const PARTITION_PARAMETERS: i16 = 7;
 
+/// The parameter of a table that Hive 4 was asked to manage, and made external instead.
+const TRANSLATED: &str = "TRANSLATED_TO_EXTERNAL";
+
 /// The Java classes that Hive reads and writes a table's files with.
 pub struct StorageClasses {
     pub input: &'static str,
@@ -57,9 +60,21 @@ impl TableRecord {
             .with(NAME, name)
             .with(DATABASE, database)
             .with(OWNER, owner)
-            .with(STORAGE, storage.with(SERDE, serde))
-            .with(TABLE_TYPE, "EXTERNAL_TABLE");
-        Self(table).with_partition_keys(&[]).with_parameter("EXTERNAL", Some("TRUE"))
+            .with(STORAGE, storage.with(SERDE, serde));
+        Self(table).with_partition_keys(&[]).pinned()
+    }
+
+    /// Whether the metastore would move the table's directory to follow a new name. An Iceberg
+    /// table names its files by their whole paths, and writers by path know nothing of the move.
+    pub fn is_moved_by_rename(&self) -> bool {
+        let is_set = |key| self.parameter(key).is_some_and(|it| it.eq_ignore_ascii_case("true"));
+        !is_set("EXTERNAL") || is_set(TRANSLATED)
+    }
+
+    /// The table as an external one, whose directory stays where it is.
+    pub fn pinned(self) -> Self {
+        let external = Self(self.0.with(TABLE_TYPE, "EXTERNAL_TABLE"));
+        external.with_parameter("EXTERNAL", Some("TRUE")).with_parameter(TRANSLATED, None)
     }
 
     pub fn name(&self) -> &str {
@@ -95,8 +110,8 @@ impl TableRecord {
         self.0.children(PARTITION_KEYS).map(HiveColumn::read).collect()
     }
 
-    pub fn with_name(self, name: &str) -> Self {
-        Self(self.0.with(NAME, name))
+    pub(super) fn with_name(self, database: &str, name: &str) -> Self {
+        Self(self.0.with(DATABASE, database).with(NAME, name))
     }
 
     pub fn with_parameter(self, key: &str, value: Option<&str>) -> Self {

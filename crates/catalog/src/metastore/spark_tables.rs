@@ -23,6 +23,9 @@ const MERGED: &str = "org.apache.hudi.hadoop.realtime.HoodieParquetRealtimeInput
 const META_COLUMNS: [&str; 5] =
     ["commit_time", "commit_seqno", "record_key", "partition_path", "file_name"];
 
+/// What follows a table's name in its records: itself, its merged rows, and its base files alone.
+pub const SUFFIXES: [&str; 3] = ["", "_rt", "_ro"];
+
 /// The values of each partition, by its path beneath the table.
 type Partitions = BTreeMap<String, Vec<String>>;
 
@@ -92,8 +95,8 @@ impl SparkTables {
         if self.told.lock().get(&description.location) == Some(&now) {
             return Ok(());
         }
-        let stem = name.strip_suffix("_ro").or(name.strip_suffix("_rt")).unwrap_or(name);
-        for suffix in ["", "_rt", "_ro"] {
+        let (stem, _) = split_suffix(name);
+        for suffix in SUFFIXES {
             if let Some(record) = client.table(database, &format!("{stem}{suffix}"))? {
                 follow(client, record, table, &now.1)?;
             }
@@ -101,6 +104,12 @@ impl SparkTables {
         self.told.lock().insert(description.location.clone(), now);
         Ok(())
     }
+}
+
+/// Splits the name of a Hudi table's record into the table's name and one of [`SUFFIXES`].
+pub fn split_suffix(name: &str) -> (&str, &'static str) {
+    let split = |suffix| Some((name.strip_suffix(suffix)?, suffix));
+    SUFFIXES.into_iter().rev().find_map(split).unwrap_or((name, ""))
 }
 
 /// Adds a table's new columns and partitions to a record, if it is one of that table.
@@ -118,7 +127,7 @@ fn follow(
     let names: Vec<_> = keys.iter().map(|key| key.name.clone()).collect();
     let wanted = with_columns(record.clone(), table, &names)?.with_partition_keys(&keys);
     if wanted.columns().len() > record.columns().len() {
-        client.alter_table(record.name(), &wanted, &[("CASCADE", "true")])?;
+        client.alter_table(&wanted, &[("CASCADE", "true")])?;
     }
     let fitting =
         partitions.iter().filter(|(_, values)| !keys.is_empty() && values.len() == keys.len());

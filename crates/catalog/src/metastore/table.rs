@@ -20,6 +20,8 @@ use crate::metadata_name::{catalog_number, is_metadata};
 use crate::{MetadataPointer, MetadataVersion};
 
 const METADATA_LOCATION: &str = "metadata_location";
+/// The parameter of a table whose metastore fails when asked to check the expected location.
+const UNCHECKED: &str = "tarnfs.metastore-cannot-compare";
 /// The width of `COLUMNS_V2.COMMENT` in Hive's schema.
 const MAX_COMMENT_CHARS: usize = 256;
 /// How long a change that got no reply is waited for.
@@ -89,29 +91,14 @@ impl MetastoreTable {
             TableLock::take(self.client.clone(), &self.roots.env.clock, &self.database, &self.name)
         };
         let lock = waiting_on_store(take)?;
-        let (record, previous) = self.current()?;
-        if Location::parse(&previous)? != base.location {
-            bail!(Conflict, "another writer committed first");
-        }
-        let record = describe(record, next, file)?
-            .with_parameter("previous_metadata_location", Some(&previous));
-        // Newer metastores check these themselves, which also guards against writers that
-        // have turned locks off.
-        let expected = [
-            ("expected_parameter_key", METADATA_LOCATION),
-            ("expected_parameter_value", &previous),
-        ];
-        lock.renew()?;
-        let altered = self.client.alter_table(&self.name, &record, &expected).map_err(|error| {
-            match error.kind() {
-                _ if error.to_string().contains("The table has been modified") => {
-                    error.with_kind(ErrorKind::Conflict)
-                }
-                // The drop is not at fault.
-                ErrorKind::Invalid => error.with_kind(ErrorKind::Io),
-                _ => error,
+        let altered = match self.alter(&lock, base, next, file, false) {
+            // Hive 4.0 compares in SQL, which fails where its schema makes the column a CLOB. The
+            // change was rolled back. Since the failure takes it 20 s, the record remembers it.
+            Err(error) if error.to_string().contains(r#"update "TABLE_PARAMS" set"#) => {
+                self.alter(&lock, base, next, file, true)
             }
-        });
+            altered => altered,
+        };
         if altered.as_ref().is_err_and(|error| error.kind() == ErrorKind::OutcomeUnknown) {
             // The change may still be running, and only the lock keeps it from undoing a later one.
             for _ in 0..LATE_CHANGE_SECONDS {
@@ -125,6 +112,42 @@ impl MetastoreTable {
             }
         }
         altered
+    }
+
+    /// Has the record name `file`, if it still names `base`.
+    fn alter(
+        &self,
+        lock: &TableLock,
+        base: &MetadataVersion,
+        next: &MetadataVersion,
+        file: &str,
+        cannot_compare: bool,
+    ) -> Result<()> {
+        let (record, previous) = self.current()?;
+        if Location::parse(&previous)? != base.location {
+            bail!(Conflict, "another writer committed first");
+        }
+        let mut record = describe(record, next, file)?
+            .with_parameter("previous_metadata_location", Some(&previous));
+        if cannot_compare {
+            record = record.with_parameter(UNCHECKED, Some("true"));
+        }
+        // Newer metastores check these themselves, which also guards against writers that
+        // have turned locks off.
+        let expected = [
+            ("expected_parameter_key", METADATA_LOCATION),
+            ("expected_parameter_value", &previous),
+        ];
+        let options = if record.parameter(UNCHECKED).is_some() { &[][..] } else { &expected };
+        lock.renew()?;
+        self.client.alter_table(&record, options).map_err(|error| match error.kind() {
+            _ if error.to_string().contains("The table has been modified") => {
+                error.with_kind(ErrorKind::Conflict)
+            }
+            // The drop is not at fault.
+            ErrorKind::Invalid => error.with_kind(ErrorKind::Io),
+            _ => error,
+        })
     }
 
     /// Removes the metadata files that have just left the table's log, where it asks for that.
