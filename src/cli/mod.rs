@@ -39,7 +39,8 @@ mod verify;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use clap::{Parser, Subcommand};
+use clap::builder::Resettable;
+use clap::{Id, Parser, Subcommand};
 
 use tarnfs_base::error::{ErrorKind, contain_bug};
 use tarnfs_base::store::redact;
@@ -76,6 +77,9 @@ enum Command {
     Retry(retry::RetryArgs),
     /// Show a warehouse's tables in a directory
     Mount(Box<mount::MountArgs>),
+    /// Check what a mount with these flags would need: FUSE, credentials, store, catalog and clock
+    #[command(mut_arg("mountpoint", |it| it.required_unless_present(Resettable::<Id>::Reset)))]
+    Doctor(Box<mount::MountArgs>),
     /// Finish the commits under way, then unmount
     Unmount(unmount::UnmountArgs),
     /// Show a mount's tables, last commits, cache use and recent errors
@@ -118,11 +122,13 @@ enum Command {
 pub fn main() -> ExitCode {
     let Cli { command, log } = Cli::parse();
     // A mount's level may be in its configuration file.
-    let logging = if matches!(command, Command::Mount(_)) { Ok(()) } else { log.start() };
+    let has_file = matches!(command, Command::Mount(_) | Command::Doctor(_));
+    let logging = if has_file { Ok(()) } else { log.start() };
     let run = || match command {
         Command::Put(args) => put::run(args),
         Command::Retry(args) => retry::run(args),
         Command::Mount(args) => mount::run(*args),
+        Command::Doctor(args) => mount::doctor::run(*args),
         Command::Unmount(args) => unmount::run(args),
         Command::Status(args) => status::run(args),
         Command::Cat(args) => cat::run(args),

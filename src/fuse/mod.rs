@@ -21,6 +21,7 @@ mod open_drop;
 mod process;
 mod reads;
 mod requests;
+mod trial;
 mod workers;
 
 use std::collections::HashMap;
@@ -38,6 +39,7 @@ use parking_lot::Mutex;
 use tarnfs_base::error::{Context, Result};
 
 pub use attributes::Access;
+pub use trial::try_mounting;
 
 use self::inodes::Inodes;
 use self::listing::OpenDirectory;

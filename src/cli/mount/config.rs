@@ -22,7 +22,7 @@ pub fn complete(args: MountArgs) -> Result<MountArgs> {
     let Some(path) = args.config.clone() else { return Ok(args) };
     let mut typed: Vec<_> = std::env::args_os().skip(1).collect();
     // A global flag may come before the command's name.
-    if let Some(command) = typed.iter().position(|word| word == "mount") {
+    if let Some(command) = typed.iter().position(|word| word == "mount" || word == "doctor") {
         typed.remove(command);
     }
     merge(&path, typed.into_iter()).context(path.display())

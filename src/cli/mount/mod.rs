@@ -3,6 +3,7 @@
 mod access;
 mod config;
 mod daemon;
+pub mod doctor;
 mod mirror;
 mod scrape;
 
