@@ -152,7 +152,7 @@ def test_configuration_is_read_as_hadoop_reads_it(tarnfs, cluster, lake, tmp_pat
         "dfs.nameservices": "pond",
         "dfs.ha.namenodes.pond": "\n  one, two\n",
         "dfs.namenode.rpc-address.pond.one": "${env.STANDBY_HOST:-localhost}:${env.STANDBY_PORT}",
-        " dfs.namenode.rpc-address.pond.two ": " ${host.${service}} ",
+        " dfs.namenode.rpc-address.pond.two ": " ${host.${service}}:8020 ",
         "dfs.client.failover.proxy.provider.pond": servers.FAILOVER,
         "fs.permissions.umask-mode": "000",
     }
