@@ -77,6 +77,8 @@ def test_an_object_store_and_its_keys(tarnfs, minio, bucket):
     tarnfs.env["AWS_SECRET_ACCESS_KEY"] = "a-wrong-secret"
     done = tarnfs.run("doctor", f"{bucket}/wh")
     assert failures(done) == {"credentials", "store"} and "a-wrong-secret" not in done.stdout
+    done = tarnfs.run("doctor", f"{bucket}/wh", "--catalog", "http://127.0.0.1:9")
+    assert failures(done) == {"catalog"} and "the catalog must vend" in done.stdout
 
 
 @pytest.mark.parametrize(

@@ -190,6 +190,22 @@ def test_a_delta_table_that_is_moved_or_dropped_is_followed(tarnfs, warehouse, m
     assert not (table / "current").exists()
 
 
+def test_spark_reads_tables_under_the_names_that_tarnfs_gave(tarnfs, warehouse, metastore, spark):
+    flags = ["--catalog", metastore, "--warehouse", warehouse]
+    spark.sql(f"CREATE DATABASE named LOCATION 'file:{warehouse}/named'")
+    spark.sql("CREATE TABLE lake.named.iceberg USING iceberg AS SELECT 1 AS id")
+    # Hive would move this one with its name, since Spark makes it a managed table.
+    spark.sql("CREATE TABLE named.delta USING delta AS SELECT 1 AS id")
+    tarnfs("create", "named.hudi", *flags, "--format=hudi", "--columns=id int", "--key=id")
+    tarnfs("put", "named.hudi", *flags, "-", stdin="id\n1\n")
+    for form in ("iceberg", "delta", "hudi"):
+        tarnfs("rename", f"named.{form}", f"renamed.new_{form}", *flags)
+    assert sorted(os.listdir(warehouse / "named")) == ["delta", "hudi", "iceberg"]
+    names = ["renamed.new_delta", "renamed.new_hudi_rt", "renamed.new_hudi_ro"]
+    for name in ["lake.renamed.new_iceberg", *names]:
+        assert collect(spark.table(name).select("id")) == rows([{"id": 1}]), name
+
+
 ACCURATE = "COLUMN_STATS_ACCURATE"
 
 

@@ -118,6 +118,15 @@ class TestCluster:
         listed = as_admin(kdc, cluster, "fs.FsShell", "-ls", "-R", lake).splitlines()
         assert {line.split()[2] for line in listed} == {"alice"}
 
+    def test_hudis_metastore_lock_authenticates(self, tarnfs, kdc, lake, metastore, warehouse):
+        lock = {"uris": metastore, "database": "default", "table": "t"}
+        lock = [f"--set=hoodie.write.lock.hivemetastore.{k}={v}" for k, v in lock.items()]
+        tarnfs("create", warehouse / "t", "--format=hudi", "--columns=id int", "--key=id")
+        tarnfs("adopt", warehouse / "t", "--lock=metastore", *lock)
+        tarnfs("put", warehouse / "t", "-", stdin="id\n1\n")
+        tarnfs.env |= kdc.env
+        assert "no Kerberos ticket" in tarnfs.fails("put", warehouse / "t", "-", stdin="id\n2\n")
+
     def test_another_principal_is_refused_a_write(self, tarnfs, kdc, lake):
         check_a_table_works(tarnfs, f"{lake}/t")
         bob = ["--keytab", kdc.keytab("bob")]

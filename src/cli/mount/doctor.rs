@@ -85,8 +85,13 @@ pub fn run(args: MountArgs) -> Result<()> {
         "Choose others with --cache-dir and --state-dir, or give this user the right to write";
     report.add("directories", Finding::of(doctor.directories(), remedy))?;
     let listed = doctor.location.as_ref().map(|location| doctor.list(location));
-    report.add("credentials", doctor.credentials(listed.as_ref()))?;
-    let (store, skew_ms) = doctor.store(listed);
+    let (credentials, (store, skew_ms)) = if doctor.depends_on_vending(listed.as_ref()) {
+        let reason = "your own credentials do not reach the store, so the catalog must vend some";
+        (doctor.credentials(None), (Finding::Skipped(reason), None))
+    } else {
+        (doctor.credentials(listed.as_ref()), doctor.store(listed))
+    };
+    report.add("credentials", credentials)?;
     report.add("store", store)?;
     report.add("catalog", doctor.catalog(given))?;
     if let Some(uri) = &args.hive_sync {
@@ -141,6 +146,16 @@ impl Doctor<'_> {
         Ok(listing?.directories.len())
     }
 
+    fn is_in_object_store(&self) -> bool {
+        self.location.as_ref().is_some_and(|location| !location.has_directories())
+    }
+
+    /// A REST catalog may hand out the only credentials that reach its tables.
+    fn depends_on_vending(&self, listed: Option<&Result<usize>>) -> bool {
+        let is_rest = self.args.catalog.as_ref().is_some_and(|uri| uri.starts_with("http"));
+        is_rest && self.is_in_object_store() && listed.is_some_and(Result::is_err)
+    }
+
     fn credentials(&self, listed: Option<&Result<usize>>) -> Finding {
         let is_on_hdfs = self.location.as_ref().is_some_and(Location::is_on_hdfs);
         let has_metastore =
@@ -166,9 +181,7 @@ impl Doctor<'_> {
                 hadoop_user()
             ));
         }
-        let is_object_store =
-            self.location.as_ref().is_some_and(|it| it.local().is_none() && !is_on_hdfs);
-        match listed.filter(|_| is_object_store) {
+        match listed.filter(|_| self.is_in_object_store()) {
             Some(Ok(_)) => found.push("the store accepts those that it was sent".to_owned()),
             Some(Err(error)) if error.kind() == ErrorKind::Denied => {
                 let remedy = "Set the store's AWS_*, AZURE_* or GOOGLE_* variables to keys that may list the warehouse";
@@ -180,7 +193,7 @@ impl Doctor<'_> {
             _ => {}
         }
         if found.is_empty() {
-            Finding::Skipped("no store needs any")
+            Finding::Skipped("there are none to check")
         } else {
             Finding::Fine(found.join("; "))
         }
