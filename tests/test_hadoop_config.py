@@ -48,12 +48,10 @@ def test_a_name_node_with_no_address(tarnfs, configure):
     assert "dfs.namenode.rpc-address.localhost.b is not set" in message
 
 
-def test_a_cluster_that_is_down_does_not_stop_a_mount(tarnfs, configure):
+def test_a_name_node_that_is_down(tarnfs, configure):
     configure("hdfs-site.xml", setting("dfs.client.failover.max.attempts", "0"))
-    mount = tarnfs.mount("hdfs://127.0.0.1:9/wh")
-    with pytest.raises(OSError):
-        (mount / "t").stat()
-    assert "Connection refused" in mount.errors()
+    message = tarnfs.fails(*HDFS)
+    assert "127.0.0.1:9" in message and "Connection refused" in message
 
 
 def test_a_directory_that_is_not_there(tarnfs):

@@ -243,7 +243,7 @@ class TestCluster:
 
     def test_a_client_that_is_not_set_up_is_told_so(self, tarnfs, alice, lake, metastore):
         edit(alice / "core-site.xml", ">kerberos<", ">simple<")
-        assert "HDFS needs Kerberos" in tarnfs.fails("mount", lake, "mnt")
+        assert "HDFS needs Kerberos" in tarnfs.fails("mount", lake, "mnt", "--catalog=thrift://")
         (alice / "hive-site.xml").unlink()
         assert "hive.metastore.sasl.enabled" in tarnfs.fails(
             "history", "a.t", "--catalog", metastore

@@ -139,7 +139,8 @@ fn serve(args: &MountArgs, given: &str, path: &Path) -> Result<()> {
     }
     let scraped = args.metrics_listen.as_deref().map(scrape::listen).transpose()?;
     let env = args.env.env(&location)?;
-    // A wrong setting or ticket fails the mount. A cluster that is down may come back.
+    // With a catalog, nothing else would find a wrong setting or ticket before a table is read. A
+    // cluster that is down may come back.
     if location.is_on_hdfs()
         && let Err(error) = env.store.exists(&location.root())
         && error.kind() != ErrorKind::Io
