@@ -11,7 +11,6 @@ use serde::Serialize;
 
 use tarnfs_base::error::{Error, Result, contain_bug};
 use tarnfs_base::properties::Properties;
-use tarnfs_catalog::CatalogEntry;
 use tarnfs_table::{Snapshot, Table, WriteBase};
 
 use super::{OpenTable, Warehouse};
@@ -28,8 +27,6 @@ const FIRST_SCRAPE_WAIT: Duration = Duration::from_secs(2);
 const CHECK_WAIT: Duration = Duration::from_secs(30);
 /// Maintenance that fails is tried again within ten minutes, so by this time it has recovered.
 const FAILURE_LIFE: Duration = Duration::from_mins(15);
-/// Ends a walk through a link that leads back up.
-const MAX_DEPTH: usize = 8;
 
 #[derive(Default)]
 pub(super) struct Surveys {
@@ -110,33 +107,12 @@ impl Warehouse {
     }
 
     fn survey(&self) -> Result<()> {
-        let walked = self.find_tables(Vec::new());
+        let walked = self.discover(Vec::new()).map(drop);
         self.env.parallel_io(self.all_tables(), |table| {
             table.survey();
             Ok(())
         })?;
         walked
-    }
-
-    /// Makes known every table at or beneath a path. What cannot be entered below it is passed over,
-    /// since a warehouse may hold directories that are not the mount's to read.
-    fn find_tables(&self, path: Vec<String>) -> Result<()> {
-        if self.known_table(&path).is_some_and(|table| !table.is_gone()) {
-            return Ok(());
-        }
-        match self.catalog.find(&path)? {
-            Some(CatalogEntry::Namespace) if path.len() < MAX_DEPTH => {
-                // A name with `=` is a partition of plain files, of which there may be very many.
-                for name in self.catalog.list(&path)?.into_iter().filter(|it| !it.contains('=')) {
-                    if let Err(error) = self.find_tables([&path[..], &[name]].concat()) {
-                        tracing::debug!(?path, %error, "not surveyed");
-                    }
-                }
-            }
-            Some(CatalogEntry::Namespace) | None => {}
-            Some(entry) => drop(self.remember(&path, entry, Instant::now())),
-        }
-        Ok(())
     }
 }
 

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 
-use tarnfs_base::error::{Error, Result, bail, contain_bug};
+use tarnfs_base::error::{Result, bail, contain_bug};
 use tarnfs_catalog::CatalogEntry;
 
 use super::{OpenTable, Warehouse};
@@ -81,7 +81,7 @@ impl Warehouse {
         self.repeat("memory", MEMORY_TICK, |it| it.close_idle_tables())?;
         if self.settings.maintenance && !self.settings.read_only {
             self.repeat("discover", FIRST_DISCOVERY, |warehouse| {
-                DISCOVERY_PAUSE + PAUSE_PER_NAME * warehouse.discover(Vec::new())
+                DISCOVERY_PAUSE + PAUSE_PER_NAME * warehouse.discover(Vec::new()).unwrap_or(1)
             })?;
             self.repeat("dispatch", TICK, Self::dispatch)?;
         }
@@ -127,26 +127,28 @@ impl Warehouse {
         MEMORY_TICK
     }
 
-    /// Makes known every Iceberg table at or beneath a path, and counts the names that it met.
-    fn discover(&self, path: Vec<String>) -> u32 {
+    /// Makes known every table at or beneath a path, and counts the names that it met. What cannot
+    /// be entered below the path is passed over, since not every directory is the mount's to read.
+    pub(super) fn discover(&self, path: Vec<String>) -> Result<u32> {
         if self.known_table(&path).is_some_and(|table| !table.is_gone()) {
-            return 1;
+            return Ok(1);
         }
-        let walk = || match self.catalog.find(&path)? {
+        let mut met = 1;
+        match self.catalog.find(&path)? {
             Some(CatalogEntry::Namespace) if path.len() < MAX_DEPTH => {
                 // A name with `=` is a partition of plain files, of which there may be very many.
-                let names = self.catalog.list(&path)?.into_iter().filter(|it| !it.contains('='));
-                Ok(names.map(|name| self.discover([&path[..], &[name]].concat())).sum())
+                for name in self.catalog.list(&path)?.into_iter().filter(|it| !it.contains('=')) {
+                    let inner = self.discover([&path[..], &[name]].concat());
+                    // Nobody asked for this path, so its failure does not belong in `errors.log`.
+                    met += inner
+                        .inspect_err(|error| tracing::debug!(?path, %error, "not searched"))
+                        .unwrap_or(1);
+                }
             }
-            Some(entry @ CatalogEntry::Iceberg(_)) => {
-                self.remember(&path, entry, Instant::now());
-                Ok(0)
-            }
-            _ => Ok::<u32, Error>(0),
-        };
-        // Nobody asked for this path, so its failure does not belong in `errors.log`.
-        let met = walk().inspect_err(|error| tracing::debug!(?path, %error, "not searched"));
-        1 + met.unwrap_or(0)
+            Some(CatalogEntry::Namespace) | None => {}
+            Some(entry) => drop(self.remember(&path, entry, Instant::now())),
+        }
+        Ok(met)
     }
 
     fn dispatch(self: &Arc<Self>) -> Duration {
