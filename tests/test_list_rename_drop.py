@@ -3,13 +3,17 @@
 import json
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pyarrow.fs
 import pytest
 from harness import readers
 from harness.ledger import as_rows
+from harness.minio import Minio
 from harness.product import wait_for
+from harness.steps import objects
+from harness.stores import write_stores
 from harness.tables import Table, csv
 
 FORMATS = ["iceberg", "hudi", "delta"]
@@ -56,10 +60,11 @@ def test_list_stops_in_a_cycle_of_links(tarnfs, warehouse):
     assert "cycle of links" in tarnfs.fails("list", warehouse)
 
 
-@pytest.mark.parametrize("format", ["hudi", "delta"])
+@pytest.mark.parametrize("format", FORMATS)
 def test_a_renamed_table_keeps_its_history_and_takes_drops(tarnfs, warehouse, format):
     table = filled(tarnfs, warehouse / "old", format)
     history = table.history()
+    snapshots = {it["id"]: table.rows("--snapshot", it["id"]) for it in history}
     mount = tarnfs.mount(warehouse, "--refresh", "0s")
     assert os.listdir(mount / "old/current")
     tarnfs("rename", mount / "old", mount / "eu/new")
@@ -73,6 +78,9 @@ def test_a_renamed_table_keeps_its_history_and_takes_drops(tarnfs, warehouse, fo
     tarnfs("rename", "wh/eu/new", "elsewhere")
     found = OTHERS_READ[format](tarnfs.directory / "elsewhere")
     assert readers.rows(found) == as_rows([*ROWS, (4, "b", 1, "four")])
+    table.location = str(tarnfs.directory / "elsewhere")
+    assert {id: table.rows("--snapshot", id) for id in snapshots} == snapshots
+    assert table("drop", "--purge", "--yes")["left"] == []
 
 
 def test_a_hudi_table_is_not_left_locked_by_its_rename(tarnfs, warehouse):
@@ -83,7 +91,7 @@ def test_a_hudi_table_is_not_left_locked_by_its_rename(tarnfs, warehouse):
 
 
 def test_a_rename_that_is_not_safe_changes_nothing(tarnfs, warehouse, bucket):
-    iceberg = filled(tarnfs, warehouse / "iceberg", "iceberg")
+    iceberg = filled(tarnfs, warehouse / "iceberg", "iceberg", write__data__path=f"{bucket}/data")
     delta = filled(tarnfs, warehouse / "delta", "delta")
     remote = Table(tarnfs, f"{bucket}/delta", "--format", "delta")
     (warehouse / "notes").mkdir()
@@ -175,6 +183,49 @@ def test_purge_deletes_nothing_that_is_not_the_tables(tarnfs, warehouse, tmp_pat
     assert set(map(Path, table("drop", "--purge", "--yes")["left"])) == strangers
     assert table.stored() == strangers
     assert sorted(os.listdir(tmp_path / "outside")) == ["empty", "file.parquet"]
+
+
+def test_purge_takes_only_its_own_from_directories_that_tables_share(
+    tarnfs, minio, bucket, tmp_path
+):
+    """The cold store has its own endpoint and keys."""
+    other = Minio(tmp_path / "other", key="other-key", secret="other-secret")
+    try:
+        cold, hot = other.bucket(), f"{bucket}/shared"
+        write_stores(tarnfs, {cold: other.env()})
+        places = {"write__data__path": hot, "tarnfs__tier__location": cold}
+        old_and_new = [(1, "2020-01-01", 1, "cold"), (2, "2999-01-01", 1, "hot")]
+
+        def tiered(namespace):
+            table = Table(tarnfs, f"{bucket}/{namespace}/t", **places, tarnfs__tier__after="90d")
+            table.put(old_and_new)
+            assert table("tier")["files_added"] == 1
+            return table
+
+        tiered("kept")
+        before = objects(minio, bucket), objects(other, cold)
+        tiered("gone")("drop", "--purge", "--yes")
+        assert (objects(minio, bucket), objects(other, cold)) == before
+        found = readers.read_views(tarnfs.mount(bucket) / "kept/t/current")
+        assert sorted(found["value"].to_pylist()) == ["cold", "hot"]
+    finally:
+        other.stop()
+
+
+@pytest.mark.parametrize(("format", "commit"), [("iceberg", rb"v3\.meta"), ("delta", rb"02\.json")])
+def test_a_commit_that_lands_where_its_table_was_is_not_acknowledged(
+    tarnfs, minio, bucket, gate, format, commit
+):
+    table = Table(tarnfs, f"{bucket}/t", "--format", format)
+    table.put(ROWS)
+    gate.stall(rb"PUT \S*" + commit)
+    with ThreadPoolExecutor() as pool:
+        late = pool.submit(tarnfs.run, "put", table.location, "-", stdin=csv([(5, "a", 1, "x")]))
+        assert gate.met.wait(60)
+        table("drop", "--purge", "--yes")
+        gate.open()
+        assert late.result().returncode != 0
+    assert format == "delta" or listed(tarnfs, bucket) == {}
 
 
 def test_purging_a_shallow_clone_spares_its_source(tarnfs, warehouse):

@@ -156,6 +156,16 @@ def test_a_blob_with_a_doubled_slash_is_read(tarnfs, container, store):
     assert rows(read_views(mount / "t/current")) == as_rows(ROWS)
 
 
+def test_a_table_names_files_under_another_scheme(tarnfs, container, store):
+    table = Table(tarnfs, f"{store}/t", "--format", "delta")
+    table.put(ROWS)
+    commit = f"t/_delta_log/{1:020}.json"
+    older = f'"path":"wasbs://{container.container_name}@hot.blob.core.windows.net/t/'
+    log = container.download_blob(commit).readall().replace(b'"path":"', older.encode())
+    container.upload_blob(commit, log, overwrite=True)
+    assert table.rows() == ROWS
+
+
 def test_a_container_that_is_not_there_is_named(tarnfs, container):
     assert "no such bucket" in tarnfs.fails("create", "az://absent/t", "--columns", "id int")
 

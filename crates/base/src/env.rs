@@ -125,6 +125,7 @@ impl Env {
             let mut allowed =
                 self.allowed_paths.iter().filter_map(|root| Location::parse(root.to_str()?).ok());
             if named.scheme() != table.scheme()
+                && !(named.is_in_azure() && table.is_in_azure())
                 && !allowed.any(|root| named.relative_to(&root).is_some())
             {
                 bail!(

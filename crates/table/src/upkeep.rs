@@ -36,8 +36,9 @@ pub trait Upkeep {
     /// Commits a snapshot with the rows of an earlier one, and gives that earlier one.
     fn rollback(&self, snapshot: &str, dry_run: bool) -> Result<Snapshot>;
 
-    /// Runs `rename`, which moves the table's directory to `to`, if the table can stand that.
-    fn relocate(&self, to: &Location, rename: &dyn Fn() -> Result<()>) -> Result<()>;
+    /// Runs `rename`, which moves the table's directory to `to`, if the table can stand that. An
+    /// Iceberg table is then a copy, until [`Upkeep::claim_copy`] is called on it.
+    fn move_to(&self, to: &Location, rename: &dyn Fn() -> Result<()>) -> Result<()>;
 
     /// The files that are this table's alone. It fails if another table may use them.
     fn own_files(&self) -> Result<OwnFiles>;

@@ -120,7 +120,9 @@ impl PathPointer {
         }
         let newest = self.list_and_read(Some(next))?;
         if newest.location == next.location {
-            return Ok(true);
+            // Only a later commit deletes our base. So if it is gone, the table has been moved or
+            // purged, and our file is alone in its old place.
+            return Ok(answers[1].is_some());
         }
         let landed = match newest.landing(&self.env, base, updates) {
             CommitStatus::Landed => true,

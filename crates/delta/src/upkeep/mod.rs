@@ -96,7 +96,7 @@ impl Upkeep for DeltaHead {
         })
     }
 
-    fn relocate(&self, to: &Location, rename: &dyn Fn() -> Result<()>) -> Result<()> {
+    fn move_to(&self, to: &Location, rename: &dyn Fn() -> Result<()>) -> Result<()> {
         self.refresh()?.check_movable(to).and_then(|()| rename())
     }
 

@@ -111,8 +111,8 @@ impl Upkeep for HudiHead {
         rollback::roll_back(self, snapshot, dry_run)
     }
 
-    fn relocate(&self, to: &Location, rename: &dyn Fn() -> Result<()>) -> Result<()> {
-        retire::relocate(self, to, rename)
+    fn move_to(&self, to: &Location, rename: &dyn Fn() -> Result<()>) -> Result<()> {
+        retire::move_to(self, to, rename)
     }
 
     fn own_files(&self) -> Result<OwnFiles> {

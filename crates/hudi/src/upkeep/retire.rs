@@ -17,7 +17,7 @@ use crate::write::locks::SharedLock;
 const OTHER_FORMATS: [&str; 2] = ["_delta_log/", "metadata/version-hint.text"];
 
 /// Moves the directory in a writer's turn, so that no commit is under way in the old place.
-pub fn relocate(head: &HudiHead, to: &Location, rename: &dyn Fn() -> Result<()>) -> Result<()> {
+pub fn move_to(head: &HudiHead, to: &Location, rename: &dyn Fn() -> Result<()>) -> Result<()> {
     let turn = head.turn()?;
     let table = &turn.base;
     // The plans of cleans and rollbacks hold absolute paths.

@@ -65,12 +65,8 @@ impl Upkeep for TableHead {
         history::rollback(self, snapshot, dry_run)
     }
 
-    fn relocate(&self, _: &Location, _: &dyn Fn() -> Result<()>) -> Result<()> {
-        bail!(
-            Unsupported,
-            "Iceberg's metadata names each file by its whole path, so only a catalog can rename the \
-             table; copy its rows with `tarnfs create NEW --from TABLE`, and then drop it"
-        )
+    fn move_to(&self, _: &Location, rename: &dyn Fn() -> Result<()>) -> Result<()> {
+        self.refresh()?.check_sole_owner().and_then(|()| rename())
     }
 
     fn own_files(&self) -> Result<OwnFiles> {

@@ -1,7 +1,7 @@
 //! Lists the files that go when a table is dropped with its data.
 //!
 //! A catalog lets two tables share a directory, so being there does not make a file this table's.
-//! It must be named by the table's metadata, or be a metadata file with the table's UUID.
+//! It must be named by the table's metadata, or have the table's UUID in its contents or its path.
 
 use tarnfs_base::error::{ErrorKind, Result};
 use tarnfs_base::store::Location;
@@ -18,6 +18,7 @@ pub fn own_files(table: &IcebergTable) -> Result<OwnFiles> {
     let snapshots = table.metadata().snapshots();
     let mut named = ReachableFiles::default().with(table, snapshots, IfMissing::IsEmpty)?.files;
     named.extend(table.remembered_files(|_| true)?);
+    named.extend(table.marked_files_outside()?.into_iter().map(|file| file.location));
 
     let (mut metadata, is_shared) = versions(table)?;
     if !is_shared {
