@@ -69,7 +69,8 @@ def metastore(
         write_site(home / "hive-site.xml", settings | dict(site or {}))
         compile_main = [jdk / "javac", "-nowarn", "-proc:none", "-cp", f"{jars}/*", "-d", home]
         subprocess.run([*map(str, compile_main), SOURCES / "AnyMetastore.java"], check=True)
-        main = ["-Xmx1g", *flags, "AnyMetastore", "-p", port]
+        # Derby takes 20 s by default to notice that a reader and a writer wait for each other.
+        main = ["-Xmx1g", "-Dderby.locks.deadlockTimeout=1", *flags, "AnyMetastore", "-p", port]
         command = java([home, jars], *main, program=jdk / "java")
         server = stack.enter_context(running("metastore", command, home))
         server.wait_until(lambda: listening(port))

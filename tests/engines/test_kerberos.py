@@ -187,11 +187,10 @@ class TestCluster:
 
         with load("keyed") as keyed, load("cached") as cached:
             time.sleep(end - time.monotonic())
+            assert min(len(keyed), len(cached)) > 10
         cluster.restart_name_nodes()
         with load("keyed"), load("cached"):
             time.sleep(5)
-        print(f"commits under load: {len(keyed)} by keytab, {len(cached)} by ticket cache")
-        assert min(len(keyed), len(cached)) > 10
         assert mounts["keyed"].errors() == mounts["cached"].errors() == ""
 
         # A ticket that cannot be renewed shows that these do expire. A new one needs no restart.
