@@ -104,6 +104,14 @@ fn a_file_that_a_hudi_rollback_deleted_stays_deleted() {
     seeded::run(TableFormat::Hudi, 1204, None).1.unwrap();
 }
 
+/// With these seeds an upload lands after its write was rolled back, just behind a savepoint.
+#[test]
+fn a_hudi_savepoint_does_not_make_a_failed_write_look_archived() {
+    for seed in [8515, 9530] {
+        seeded::run(TableFormat::Hudi, seed, None).1.unwrap();
+    }
+}
+
 #[test]
 fn a_seed_replays_call_for_call() {
     for (seed, format) in (0..).zip(FORMATS) {

@@ -32,8 +32,9 @@ pub enum Edit {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct TableModel {
     rows: BTreeMap<i64, ModelRow>,
-    /// The largest ordering value among each key's deletes.
-    deleted: BTreeMap<i64, i64>,
+    /// The largest ordering value among each key's deletes, and whether a change stream had it,
+    /// so that it beats a tie.
+    deleted: BTreeMap<i64, (i64, bool)>,
     /// Whether the table is partitioned by `bucket(2,id)` as well as by `part`.
     pub is_bucketed: bool,
 }
@@ -47,8 +48,9 @@ impl TableModel {
             let is_afresh = mode.removes_others() && seen.insert(id);
             let live =
                 self.rows.get(&id).copied().filter(|_| !is_afresh || mode == DropMode::Replace);
-            let to_beat = live.map(|row| row.ts).or(self.deleted.get(&id).copied());
-            let is_stale = !is_afresh && Some(ts) < to_beat;
+            let to_beat = live.map(|row| (row.ts, false)).or(self.deleted.get(&id).copied());
+            let mark = (ts, mode == DropMode::Upsert && matches!(edit, Edit::Delete { .. }));
+            let is_stale = !is_afresh && Some(mark) < to_beat;
             match *edit {
                 Edit::Upsert(row) => {
                     replaced.push(self.partition(&row));
@@ -61,8 +63,8 @@ impl TableModel {
                     self.rows.remove(&id);
                     self.deleted
                         .entry(id)
-                        .and_modify(|known| *known = ts.max(*known))
-                        .or_insert(ts);
+                        .and_modify(|known| *known = mark.max(*known))
+                        .or_insert(mark);
                 }
             }
         }

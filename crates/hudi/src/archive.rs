@@ -112,6 +112,25 @@ pub fn completions(
     Ok(found)
 }
 
+/// Those of some instants, given in order, of which the archive knows nothing.
+pub fn unknown<'a>(
+    env: &Arc<Env>,
+    (config, root): (&Config, &Location),
+    mut instants: Vec<&'a str>,
+) -> Result<Vec<&'a str>> {
+    if config.has_completion_times() {
+        let known = completions(env, &config.archive(root), &instants)?;
+        instants.retain(|instant| !known.contains_key(*instant));
+        return Ok(instants);
+    }
+    let files = env.store.list(&config.archive(root))?.files;
+    for file in files.iter().filter(|file| file.location.name().starts_with(ARCHIVE_LOG)) {
+        let bytes = env.whole_file(file)?;
+        instants.retain(|instant| memchr::memmem::find(&bytes, instant.as_bytes()).is_none());
+    }
+    Ok(instants)
+}
+
 /// The instant and note of the last commit that holds a drop, of those archived since a time.
 pub fn find_drop(
     env: &Arc<Env>,

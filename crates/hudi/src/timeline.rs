@@ -208,6 +208,12 @@ impl Timeline {
         requested.copied().unwrap_or(write.file.modified_ms)
     }
 
+    /// Whether an instant passes for archived only because the writes before it have savepoints.
+    /// Archival can be set to go past those, and by default does not.
+    pub fn is_behind_savepoints(&self, instant: &str) -> bool {
+        self.is_archived(instant) && self.writes.iter().take(self.unbroken_from).any(|it| *it.instant < *instant)
+    }
+
     /// Hudi rolls a failed write back before it archives past it, so whatever is older than the
     /// timeline, and not in it, was committed.
     pub fn is_archived(&self, instant: &str) -> bool {

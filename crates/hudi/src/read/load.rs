@@ -122,6 +122,7 @@ impl HudiTable {
         partitions.forget_uncommitted(&timeline, config.names_logs_by_commit());
         let mut strays = earlier.map(|earlier| earlier.strays.clone()).unwrap_or_default();
         strays.add_active(&config, &timeline, &commits, &partitions);
+        strays.add_behind_savepoints(&env, (&config, &root), &timeline, &partitions)?;
         if earlier.is_none() {
             strays.add_archived(&env, (&config, &root), &timeline, &commits, &partitions)?;
         }

@@ -15,6 +15,7 @@ use tarnfs_base::store::Location;
 
 use super::listing::{DataFileName, ListedPartitions};
 use crate::actions::{CommitMetadata, file_name};
+use crate::archive;
 use crate::config::Config;
 use crate::timeline::Timeline;
 use crate::wire::avro_schema::AvroSchemaNode;
@@ -59,6 +60,30 @@ impl StrayFiles {
                 self.0.insert(text.into());
             }
         }
+    }
+
+    /// Adds the files of our own failed writes that a savepoint makes look archived. An upload that
+    /// failed may still land after its write has been rolled back.
+    pub fn add_behind_savepoints(
+        &mut self,
+        env: &Arc<Env>,
+        table: (&Config, &Location),
+        timeline: &Timeline,
+        partitions: &ListedPartitions,
+    ) -> Result<()> {
+        if timeline.unbroken_from == 0 {
+            return Ok(());
+        }
+        let own = partitions.names().filter_map(|(text, name)| Some((text, name.own_instant()?)));
+        let doubted: Vec<_> =
+            own.filter(|(text, instant)| timeline.is_behind_savepoints(instant) && !self.contains(text)).collect();
+        let instants: BTreeSet<_> = doubted.iter().map(|(_, instant)| instant.as_str()).collect();
+        if !instants.is_empty() {
+            let failed = archive::unknown(env, table, instants.into_iter().collect())?;
+            let strays = doubted.iter().filter(|(_, instant)| failed.contains(&instant.as_str()));
+            self.0.extend(strays.map(|(text, _)| (*text).into()));
+        }
+        Ok(())
     }
 
     /// Adds the base files of archived commits that the metadata table does not know.
