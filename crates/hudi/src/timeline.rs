@@ -211,7 +211,8 @@ impl Timeline {
     /// Whether an instant passes for archived only because the writes before it have savepoints.
     /// Archival can be set to go past those, and by default does not.
     pub fn is_behind_savepoints(&self, instant: &str) -> bool {
-        self.is_archived(instant) && self.writes.iter().take(self.unbroken_from).any(|it| *it.instant < *instant)
+        self.is_archived(instant)
+            && self.writes.iter().take(self.unbroken_from).any(|it| *it.instant < *instant)
     }
 
     /// Hudi rolls a failed write back before it archives past it, so whatever is older than the

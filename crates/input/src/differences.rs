@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use iceberg::spec::{PrimitiveType as P, Type};
 
-use tarnfs_base::error::{Error, ErrorKind, Result};
+use tarnfs_base::error::{Error, ErrorKind, Result, contain_panic};
 use tarnfs_base::pipeline;
 use tarnfs_table::{shell_word, type_text};
 
@@ -124,8 +124,10 @@ pub fn with_differences(
     if error.kind() != ErrorKind::Invalid {
         return error;
     }
-    let (found, message) =
-        (survey(input, target, mode, expected).unwrap_or_default(), error.to_string());
+    let (found, message) = (
+        contain_panic(|| survey(input, target, mode, expected)).unwrap_or_default(),
+        error.to_string(),
+    );
     let lines: Vec<_> = found.iter().take(limits::LISTED_FAULTS).map(ToString::to_string).collect();
     let has_remedy = |it: &Difference| {
         matches!(it, Difference::Retyped { .. } | Difference::Unknown { declared: Some(_), .. })

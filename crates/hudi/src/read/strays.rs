@@ -75,8 +75,11 @@ impl StrayFiles {
             return Ok(());
         }
         let own = partitions.names().filter_map(|(text, name)| Some((text, name.own_instant()?)));
-        let doubted: Vec<_> =
-            own.filter(|(text, instant)| timeline.is_behind_savepoints(instant) && !self.contains(text)).collect();
+        let doubted: Vec<_> = own
+            .filter(|(text, instant)| {
+                timeline.is_behind_savepoints(instant) && !self.contains(text)
+            })
+            .collect();
         let instants: BTreeSet<_> = doubted.iter().map(|(_, instant)| instant.as_str()).collect();
         if !instants.is_empty() {
             let failed = archive::unknown(env, table, instants.into_iter().collect())?;

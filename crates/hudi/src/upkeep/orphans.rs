@@ -70,8 +70,10 @@ impl HudiTable {
         let is_orphan = |name: &str| {
             let instant = DataFileName::parse(name).and_then(|name| name.own_instant());
             instant.is_some_and(|it| {
-                let is_exposed = self.strays.contains(name) && self.timeline.is_behind_savepoints(&it);
-                (is_exposed || !self.timeline.is_archived(&it)) && !self.timeline.pending.contains_key(&it)
+                let is_exposed =
+                    self.strays.contains(name) && self.timeline.is_behind_savepoints(&it);
+                (is_exposed || !self.timeline.is_archived(&it))
+                    && !self.timeline.pending.contains_key(&it)
             }) && !named.contains(name)
         };
         listed.select(self.root(), |_, name| is_orphan(name))

@@ -25,6 +25,7 @@ struct UpsertModel {
     is_partitioned: bool,
     /// Each with a number that it keeps for as long as it is only updated.
     rows: BTreeMap<ModelKey, (Value, u64)>,
+    /// The least ordering value that brings each deleted key back. A streamed delete beats a tie.
     deleted: HashMap<ModelKey, i64>,
 }
 
@@ -52,7 +53,7 @@ impl UpsertModel {
                 } else {
                     &mut counts.unmatched
                 }) += 1;
-                if let Some(time) = time {
+                if let Some(time) = time.map(|time| time + i64::from(mode == DropMode::Upsert)) {
                     self.deleted
                         .entry(key)
                         .and_modify(|known| *known = time.max(*known))
