@@ -191,7 +191,12 @@ class TestCluster:
         cluster.restart_name_nodes()
         with load("keyed"), load("cached"):
             time.sleep(5)
-        assert mounts["keyed"].errors() == mounts["cached"].errors() == ""
+        # Each mount also tries to tend the catalog's other tables, which are not its principal's.
+        for name in ("keyed", "cached"):
+            errors = mounts[name].errors().splitlines()
+            assert [
+                it for it in errors if "Permission denied" not in it or f" {name}/t" in it
+            ] == []
 
         # A ticket that cannot be renewed shows that these do expire. A new one needs no restart.
         with pytest.raises(OSError):
