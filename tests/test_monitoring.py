@@ -196,3 +196,21 @@ def test_the_metrics_are_served_over_http(tarnfs):
         assert series_of(answer.read().decode(), "t")["table_dead_row_share"] == "0"
     with pytest.raises(urllib.error.HTTPError, match="404"):
         direct.open(f"http://{address}/status.json")
+
+
+@pytest.mark.parametrize("table_format", ["iceberg", "hudi", "delta"])
+def test_a_purge_does_not_look_like_a_stopped_feed(tarnfs, table_format):
+    flags = ["--key=id", "--set=tarnfs.max-idle=2h", f"--format={table_format}"]
+    tarnfs("create", "wh/t", "--columns=id int", *flags)
+    tarnfs("put", "wh/t", "-", stdin="id\n1\n2\n")
+    assert "no current file" in tarnfs("purge", "wh/t", "-", "--dry-run", stdin="id\n9\n")
+    assert "no current file" not in tarnfs("purge", "wh/t", "-", "--yes", stdin="id\n1\n")
+    tarnfs("status", tarnfs.mount("wh").path, "--check")
+
+
+def test_a_misspelt_hidden_column_fails_the_check(tarnfs):
+    tarnfs("create", "wh/t", "--columns=id int, tax string")
+    (tarnfs.directory / "lake.toml").write_text('[table.t]\nhide-columns = ["taxx"]\n')
+    mount = tarnfs.mount("wh", "--config=lake.toml")
+    tarnfs.fails("status", mount.path, "--check")
+    assert 'tarnfs_table_unreadable{table="t"} 1' in (mount / ".tarnfs/metrics").read_text()

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from harness.events import lines, wal2json
 from harness.exchange import FORMATS, exchange, settings
+from harness.product import wait_for
 from harness.users import User, needs_root
 
 pytestmark = needs_root
@@ -313,3 +314,16 @@ def test_a_mirror_has_the_mount_s_groups_and_is_audited(tarnfs, tmp_path):
     done = {(it["event"], it["path"]): it for it in audited(log) if it["uid"] == LOU.uid}
     assert done["drop", "_inbox/a.jsonl"]["snapshot"] == (mount / "_synced").readlink().name
     assert {("refusal", "_inbox/b.jsonl"), ("open", "_rejected/b.jsonl")} <= done.keys()
+
+
+def test_a_table_does_not_slip_out_of_its_section(tarnfs):
+    tarnfs("create", "wh/sales/t", "--columns=id int, tax string", "--key=id")
+    section = '[table."{}"]\nhide-columns = ["tax"]\n'.format
+    for pattern, meant in [("sales", "sales/*"), ("sales.t", "sales/t"), ("sales.*", "sales/*")]:
+        (tarnfs.directory / "lake.toml").write_text(section(pattern))
+        assert f'write [table."{meant}"]' in tarnfs.fails("mount", "wh", "m", "--config=lake.toml")
+    mount = mount_with(tarnfs, section("sales/t") + section("sales/u"))
+    assert "would not restrict sales/v" in tarnfs.fails("rename", "wh/sales/t", "wh/sales/v")
+    tarnfs("rename", mount / "sales/t", mount / "sales/u")
+    wait_for((mount / "sales/u").exists, "the new name")
+    assert (mount / "sales/u/current.csv").read_text(encoding="utf-8-sig").split() == ["id"]

@@ -43,7 +43,7 @@ struct DropReport {
 }
 
 pub fn run(args: DropArgs) -> Result<()> {
-    let (env, catalog, path) = args.target.leaving()?;
+    let (env, catalog, path) = args.target.leaving(None)?;
     let (facts, text) = match args.purge {
         true => purge(&args, &env, catalog, &path)?,
         false => keep_files(&args.target, &env, catalog, &path)?,

@@ -5,6 +5,8 @@
 
 use std::path::{Path, PathBuf};
 
+use wildmatch::WildMatch;
+
 use tarnfs_base::error::{Result, bail, err};
 use tarnfs_base::store::Location;
 use tarnfs_catalog::CatalogEntry;
@@ -27,7 +29,7 @@ impl TableArgs {
     }
 
     /// The address of a table that exists, and that may be renamed or dropped.
-    pub fn leaving(&self) -> Result<TableAddress> {
+    pub fn leaving(&self, to: Option<&Destination>) -> Result<TableAddress> {
         self.check_writable()?;
         let (env, catalog, path) = self.catalog()?;
         let location = match catalog.find(&path)? {
@@ -45,7 +47,18 @@ impl TableArgs {
         };
         for (point, source) in mounts()? {
             if Some(&source) == warehouse.as_ref() || is_above(&source) {
-                self.check_no_drops(&point, &path, location.as_ref())?;
+                // A mount that is dead, or that this user may not read, is passed over.
+                let Some(mount) = MountStatus::read(&point) else { continue };
+                let Some(name) = self.name_in(&mount, &path, location.as_ref()) else { continue };
+                self.check_no_drops(&point, &mount, &name)?;
+                let new_name = to.and_then(|to| match to {
+                    Destination::Name(new) => {
+                        self.name_in(&mount, &in_namespace_of(&path, new), None)
+                    }
+                    Destination::Directory(new) => self.name_in(&mount, &[], Some(new)),
+                });
+                new_name
+                    .map_or(Ok(()), |new| check_stays_restricted(&point, &mount, [&name, &new]))?;
             }
         }
         Ok((env, catalog, path))
@@ -75,22 +88,23 @@ impl TableArgs {
         self.catalog.clone().or_else(|| self.mount()?.catalog)
     }
 
-    /// Passes over a mount that is dead, or that this user may not read.
-    fn check_no_drops(
+    /// A table's path in a mount, if that shows it.
+    fn name_in(
         &self,
-        point: &Path,
+        mount: &MountStatus,
         path: &[String],
         table: Option<&Location>,
-    ) -> Result<()> {
-        let Some(mount) = MountStatus::read(point) else { return Ok(()) };
-        let name = match &mount.catalog {
+    ) -> Option<String> {
+        match &mount.catalog {
             Some(_) => self.catalog_uri().map(|_| path.join("/")),
             None => (Location::parse(&mount.warehouse).ok().zip(table))
                 .and_then(|(top, table)| Some(table.relative_to(&top)?.to_owned()))
                 .map(|name| if name.is_empty() { ".".to_owned() } else { name }),
-        };
-        let mut inboxes = mount.inboxes.iter().flatten();
-        let inbox = inboxes.find(|inbox| Some(&inbox.table) == name.as_ref());
+        }
+    }
+
+    fn check_no_drops(&self, point: &Path, mount: &MountStatus, name: &str) -> Result<()> {
+        let inbox = mount.inboxes.iter().flatten().find(|inbox| inbox.table == name);
         match inbox.map_or(0, |inbox| inbox.staged.saturating_add(inbox.waiting)) {
             0 => Ok(()),
             drops => bail!(
@@ -102,6 +116,27 @@ impl TableArgs {
                 self.table
             ),
         }
+    }
+}
+
+/// A new name with no namespace stays in the table's.
+pub fn in_namespace_of(old: &[String], new: &[String]) -> Vec<String> {
+    let above = old.split_last().filter(|_| new.len() == 1).map_or(&[][..], |(_, above)| above);
+    [above, new].concat()
+}
+
+/// Groups and hidden columns are given to paths, so a table could leave them behind.
+fn check_stays_restricted(point: &Path, mount: &MountStatus, [old, new]: [&str; 2]) -> Result<()> {
+    let of =
+        |name| mount.table_access.iter().filter(move |(it, _)| WildMatch::new(it).matches(name));
+    match of(old).find(|(_, digest)| of(new).all(|(_, other)| other != *digest)) {
+        Some((pattern, _)) => bail!(
+            Denied,
+            "the mount at {} restricts {old} by [table.{pattern:?}], and would not restrict {new} so; \
+             give the new name the same section, and restart the mount",
+            point.display()
+        ),
+        None => Ok(()),
     }
 }
 

@@ -12,7 +12,7 @@ use tarnfs_catalog::{Catalog, PathCatalog};
 use tarnfs_table::{Description, TableFormat, Writable};
 
 use super::TableArgs;
-use super::leaving::Destination;
+use super::leaving::{Destination, in_namespace_of};
 use super::report::ReportArgs;
 
 #[derive(clap::Args)]
@@ -27,15 +27,13 @@ pub struct RenameArgs {
 
 pub fn run(args: RenameArgs) -> Result<()> {
     let RenameArgs { target, new, .. } = &args;
-    let (env, catalog, from) = target.leaving()?;
-    match target.destination(new)? {
-        Destination::Name(mut to) => {
-            // A name with no namespace stays in the table's.
-            if to.len() == 1 && target.catalog.is_some() {
-                to.splice(0..0, from.split_last().map_or(&[][..], |(_, above)| above).to_vec());
-            }
-            catalog.rename(&from, &to)?
+    let destination = target.destination(new)?;
+    let (env, catalog, from) = target.leaving(Some(&destination))?;
+    match destination {
+        Destination::Name(to) if target.catalog.is_some() => {
+            catalog.rename(&from, &in_namespace_of(&from, &to))?
         }
+        Destination::Name(to) => catalog.rename(&from, &to)?,
         Destination::Directory(to) => {
             let head = target.open_in(&env, catalog, &from)?.head_for_maintenance()?;
             move_directory(target, &env, &*head, &to)?

@@ -231,6 +231,9 @@ pub(super) struct MountStatus {
     read_only: bool,
     #[serde(default)]
     table_settings: TableOverrides,
+    /// A digest of each section that restricts some tables, by its pattern.
+    #[serde(default)]
+    pub table_access: std::collections::BTreeMap<String, String>,
     outbox_directory: Option<String>,
 }
 

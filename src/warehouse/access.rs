@@ -7,8 +7,12 @@
 use std::collections::BTreeMap;
 
 use wildmatch::WildMatch;
+use xxhash_rust::xxh3::xxh3_64;
+
+use tarnfs_base::error::{Result, bail};
 
 use super::overrides::by_specificity;
+use super::{Warehouse, WarehouseEntry};
 
 /// Whoever makes a request.
 #[derive(Clone, Debug, Default)]
@@ -137,6 +141,22 @@ impl AccessRules {
         access
     }
 
+    /// A digest of each section that a user may know of, by its pattern. `rename` compares them.
+    pub fn digests(&self, user: &User) -> BTreeMap<&str, String> {
+        let known = self.sections.iter().filter(|(pattern, _)| self.informs_of_some(user, pattern));
+        let digest = |it: &TableAccess| {
+            // A hash of the hidden columns' names would let them be guessed.
+            let groups = (it.read_group, it.inbox_group, &it.inboxes, &it.outboxes);
+            format!("{:x}", xxh3_64(format!("{groups:?}{}", it.hidden_columns.len()).as_bytes()))
+        };
+        let restricts =
+            |it: &TableAccess| it.groups().next().is_some() || !it.hidden_columns.is_empty();
+        known
+            .filter(|(_, it)| restricts(it))
+            .map(|(pattern, it)| (pattern.as_str(), digest(it)))
+            .collect()
+    }
+
     /// Whether users differ in what they may know of the mount.
     pub fn has_groups(&self) -> bool {
         self.sections.values().any(|section| section.groups().next().is_some())
@@ -157,6 +177,38 @@ impl AccessRules {
     pub fn informs_of_some(&self, user: &User, pattern: &str) -> bool {
         let mut overlapping = self.sections.keys().filter(|other| may_overlap(pattern, other));
         self.informs(user, pattern) || overlapping.any(|other| self.informs(user, other))
+    }
+}
+
+impl Warehouse {
+    /// Refuses a section that was meant for tables which it does not match, and so protects nothing.
+    /// One for a table that is yet to be made is in order.
+    pub fn check_sections(&self, rules: &AccessRules) -> Result<()> {
+        let find = |path: &str| {
+            let names: Vec<_> = path.split('/').map(str::to_owned).collect();
+            self.find(&names).ok().flatten()
+        };
+        for pattern in rules.sections.keys() {
+            let start = pattern.split(WILDCARDS).next().unwrap_or_default();
+            let slashed = start.replace('.', "/");
+            let meant = match find(start.trim_end_matches('/')) {
+                Some(WarehouseEntry::Namespace) if start == pattern => {
+                    format!("{}/*", start.trim_end_matches('/'))
+                }
+                None if slashed != start
+                    && !slashed.starts_with('/')
+                    && find(slashed.trim_end_matches('/')).is_some() =>
+                {
+                    pattern.replace('.', "/")
+                }
+                _ => continue,
+            };
+            bail!(
+                Invalid,
+                "[table.{pattern:?}] matches no table's path in the mount; write [table.{meant:?}]"
+            );
+        }
+        Ok(())
     }
 }
 

@@ -11,8 +11,10 @@ use serde::Serialize;
 
 use tarnfs_base::error::{Error, Result, contain_bug};
 use tarnfs_base::properties::Properties;
+use tarnfs_table::purge::LAST_PURGE;
 use tarnfs_table::{Snapshot, Table, WriteBase};
 
+use super::hidden::HiddenColumns;
 use super::{OpenTable, Warehouse};
 use crate::outbox::{Outbox, OutboxSettings};
 
@@ -141,6 +143,7 @@ impl OpenTable {
             let version = self.any_head()?.last_seen();
             let id = Some(version.version_id());
             self.health.lock().follow(&*version);
+            HiddenColumns::of(self.access(), &*version)?;
             let outboxes = OutboxSettings::names(&version.description().properties);
             if !outboxes.is_empty() && !self.settings().read_only {
                 Outbox::survey(self)?;
@@ -168,7 +171,11 @@ impl TableHealth {
         // The bound ends a history whose parents lead round in a circle.
         let last =
             history.by_ref().take(table.snapshots().len()).find(|it| changes_rows(table, it));
-        self.last_change_ms = Some(last.map_or(0, |snapshot| snapshot.time_ms));
+        // A purge may have taken the history that would tell.
+        let purge = table.description().properties.get(LAST_PURGE);
+        let purged_ms = purge.and_then(|mark| mark.split_once('-')?.0.parse().ok());
+        self.last_change_ms =
+            Some(last.map(|snapshot| snapshot.time_ms).or(purged_ms).unwrap_or(0));
         let limit = Properties::new(&table.description().properties).duration(MAX_IDLE);
         self.max_idle_seconds = limit.ok().flatten().map(|limit| limit.as_secs_f64());
     }

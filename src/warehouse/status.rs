@@ -76,6 +76,7 @@ impl Warehouse {
             "catalog": self.settings.catalog.as_deref().map(redact),
             "read_only": self.settings.read_only,
             "table_settings": self.table_settings(user),
+            "table_access": self.access().digests(user),
             "outbox_directory": self.settings.outbox_directory,
             "tables": tables.iter().map(|table| table_status(table)).collect::<Value>(),
             "health": present.iter().map(|table| table_health(table)).collect::<Value>(),

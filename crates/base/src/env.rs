@@ -143,7 +143,9 @@ impl Env {
         }
         let real = path.canonicalize().unwrap_or_else(|_| path.to_owned());
         let mut roots = self.allowed_paths.iter().map(PathBuf::as_path).chain(table.local());
-        if !roots.any(|root| root.canonicalize().is_ok_and(|root| real.starts_with(root))) {
+        // A directory for cold files may not have been made yet.
+        let resolved = |root: &Path| root.canonicalize().or_else(|_| std::path::absolute(root));
+        if !roots.any(|root| resolved(root).is_ok_and(|root| real.starts_with(root))) {
             bail!(
                 Unsupported,
                 "the table names {named}, which is outside the warehouse; pass --allow-path with its directory to read it"

@@ -44,6 +44,11 @@ impl TierPolicy {
     /// `None` unless both of its properties are set.
     pub fn read(properties: &dyn PropertyMap) -> Result<Option<Self>> {
         let read = Properties::new(properties);
+        // Months are as likely to be meant as minutes.
+        let is_clear = |text: &str| {
+            !text.trim_end().strip_suffix('m').is_some_and(|it| it.trim().parse::<f64>().is_ok())
+        };
+        read.get(TIER_AFTER, "a time like 90d or 3months", |text| is_clear(text).then_some(()))?;
         let (location, after) = (directory(&read, TIER_LOCATION)?, read.duration(TIER_AFTER)?);
         Ok(location.zip(after).map(|(location, after)| Self { location, after }))
     }

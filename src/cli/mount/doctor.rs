@@ -1,6 +1,7 @@
 //! `tarnfs doctor`: tries each thing that a mount with the same flags would need, and says what to
 //! do about those that fail. It can run beside that mount, and changes no table.
 
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -99,6 +100,10 @@ pub fn run(args: MountArgs) -> Result<()> {
         let found = databases.map(|all| format!("the metastore lists {} database(s)", all.len()));
         report.add("hive-sync", Finding::of(found, METASTORE_REMEDY))?;
     }
+    if !args.table_access.is_empty() {
+        let remedy = "Mend the section, or make the warehouse private with `chmod 700`";
+        report.add("access", Finding::of(doctor.access(given), remedy))?;
+    }
     report.add("clock", clock(skew_ms, &report.faults))?;
     match report.faults.len() {
         0 => Ok(()),
@@ -123,10 +128,34 @@ impl Doctor<'_> {
             let warehouse = self.location.as_ref().and_then(Location::local);
             check_apart(self.args, &mountpoint::resolve(path)?, warehouse, &state)?;
         }
+        let audit_directory = self.args.audit_log.as_ref().and_then(|file| file.parent());
+        if let Some(missing) =
+            audit_directory.filter(|it| !it.as_os_str().is_empty() && !it.is_dir())
+        {
+            bail!(NotFound, "the audit log's directory, {}, does not exist", missing.display());
+        }
         for directory in [&cache, &state] {
             check_writable(&mountpoint::resolve(directory)?).context(directory.display())?;
         }
         Ok(format!("{} and {} can be written", cache.display(), state.display()))
+    }
+
+    fn access(&self, given: &str) -> Result<String> {
+        let location = Location::given(given)?;
+        let warehouse = self.args.open(self.env.clone(), &location, given, None)?;
+        warehouse.check_sections(&self.args.access()?.rules)?;
+        let is_open =
+            |level: &Path| level.metadata().is_ok_and(|it| it.permissions().mode() & 0o001 != 0);
+        if let Some(directory) =
+            location.local().filter(|it| self.args.allow_other && it.ancestors().all(is_open))
+        {
+            bail!(
+                Denied,
+                "every user may enter {}, and so read its tables with no mount",
+                directory.display()
+            );
+        }
+        Ok(format!("{} section(s) restrict tables", self.args.table_access.len()))
     }
 
     /// How many directories the warehouse has.
@@ -175,6 +204,12 @@ impl Doctor<'_> {
                 )),
                 Err(error) => return Finding::Fault(error, remedy),
             }
+        } else if self.args.env.keytab.is_some() && (is_on_hdfs || has_metastore) {
+            let remedy = "Point HADOOP_CONF_DIR and HIVE_CONF_DIR at the cluster's files";
+            return Finding::Fault(
+                err!(Invalid, "a keytab is given, but no configuration asks for Kerberos"),
+                remedy,
+            );
         } else if is_on_hdfs || has_metastore {
             found.push(format!(
                 "Hadoop's services are called as {}, without Kerberos",
@@ -185,10 +220,13 @@ impl Doctor<'_> {
             Some(Ok(_)) => found.push("the store accepts those that it was sent".to_owned()),
             Some(Err(error)) if error.kind() == ErrorKind::Denied => {
                 let remedy = "Set the store's AWS_*, AZURE_* or GOOGLE_* variables to keys that may list the warehouse";
-                return Finding::Fault(err!(Denied, "the store refuses them"), remedy);
+                return Finding::Fault(
+                    err!(Denied, "the store refuses them, or none were found"),
+                    remedy,
+                );
             }
             Some(Err(_)) if found.is_empty() => {
-                return Finding::Skipped("the store did not answer");
+                return Finding::Skipped("the store could not be listed");
             }
             _ => {}
         }

@@ -157,6 +157,7 @@ fn serve(args: &MountArgs, given: &str, path: &Path) -> Result<()> {
         if location.local().is_some() { &name } else { given },
         Some(&state),
     )?;
+    warehouse.check_sections(&access.rules)?;
     let inboxes =
         Inboxes::new(warehouse.clone(), args.mirror(&warehouse, given)?, state, access.is_shared);
     let on_stop = Box::new(move || stop.send(()).unwrap_or_default());

@@ -47,6 +47,17 @@ struct PurgeReport {
     kept_drops: Vec<KeptDrop>,
 }
 
+impl PurgeReport {
+    /// That is right for rows that went long ago, and is otherwise a sign of a wrong file of keys.
+    fn absence(&self) -> Option<String> {
+        let is_absent = self.plan.rows == 0 && self.plan.rewritten_files == 0;
+        is_absent.then(|| {
+            "warning: no current file has any of the keys; check that they are the right ones"
+                .to_owned()
+        })
+    }
+}
+
 pub fn run(args: PurgeArgs) -> Result<()> {
     let (env, open) = args.target.open()?;
     let head = open.head()?;
@@ -99,6 +110,7 @@ pub fn run(args: PurgeArgs) -> Result<()> {
         count(erased.snapshots.len(), "snapshot"),
         count(facts.deleted_files, "file")
     )];
+    lines.extend(facts.absence());
     lines.extend(erased.left.iter().map(|file| format!("not deleted: {file}")));
     let left = erased.left.len();
     args.report.print(&Planned { dry_run: false, facts }, &lines.join("\n"))?;
@@ -133,6 +145,7 @@ fn describe_cost(facts: &PurgeReport, table: &dyn WriteBase) -> Vec<String> {
         let holds = if *is_certain { "holds" } else { "may hold" };
         format!("the kept drop {path} {holds} them, and is yours to remove")
     }));
+    lines.extend(facts.absence());
     if facts.mounts.is_empty() {
         lines.push("no mount on this machine shows the table, so no inbox was searched".into());
     }

@@ -16,7 +16,7 @@ use tarnfs_table::parquet_file::arrow_schema;
 use super::lock::TableLock;
 use super::{HiveColumn, MetastoreClient, StorageClasses, TableRecord, is_latin1};
 use crate::connect::AllowedRoots;
-use crate::metadata_name::{catalog_number, is_metadata};
+use crate::metadata_name::catalog_number;
 use crate::{MetadataPointer, MetadataVersion};
 
 const METADATA_LOCATION: &str = "metadata_location";
@@ -53,7 +53,9 @@ impl MetastoreTable {
         let record =
             TableRecord::external(&self.database, &self.name, self.client.user(), &UNREADABLE)
                 .with_parameter("table_type", Some("ICEBERG"));
-        self.publish(&version, || self.client.create_table(&describe(record, &version, &file)?))
+        version.publish(&self.roots.env, || {
+            self.client.create_table(&describe(record, &version, &file)?)
+        })
     }
 
     /// The table's record, and the metadata file that it names, as it spells it.
@@ -72,18 +74,6 @@ impl MetastoreTable {
             folder.trim_end_matches('/'),
             self.roots.env.clock.uuid()
         )
-    }
-
-    /// Writes a metadata file and has `point` name it. The file is removed only if that
-    /// certainly did not happen.
-    fn publish(&self, version: &MetadataVersion, point: impl FnOnce() -> Result<()>) -> Result<()> {
-        let store = &self.roots.env.store;
-        store.put(&version.location, version.encode()?)?;
-        point().inspect_err(|error| {
-            if error.kind() != ErrorKind::OutcomeUnknown {
-                _ = store.delete(&version.location);
-            }
-        })
     }
 
     fn repoint(&self, base: &MetadataVersion, next: &MetadataVersion, file: &str) -> Result<()> {
@@ -149,25 +139,6 @@ impl MetastoreTable {
             _ => error,
         })
     }
-
-    /// Removes the metadata files that have just left the table's log, where it asks for that.
-    fn remove_old_metadata(&self, base: &MetadataVersion, next: &MetadataVersion) {
-        let Ok(root) = self.root(next) else { return };
-        if !next.deletes_old() {
-            return;
-        }
-        let dropped = base
-            .metadata
-            .metadata_log()
-            .iter()
-            .filter(|old| !next.metadata.metadata_log().contains(old));
-        for file in dropped.filter_map(|old| Location::parse(&old.metadata_file).ok()) {
-            if file.relative_to(&root).is_some() && is_metadata(file.name()) {
-                // Orphan cleanup takes whatever this leaves.
-                _ = self.roots.env.store.delete(&file);
-            }
-        }
-    }
 }
 
 impl MetadataPointer for MetastoreTable {
@@ -188,8 +159,8 @@ impl MetadataPointer for MetastoreTable {
             catalog_number(base.location.name()).map_or(0, |number| number.saturating_add(1));
         let file = self.metadata_file(&base.metadata.metadata_location()?, number);
         let next = base.apply(&self.roots.env, updates, self.roots.admit(&file)?)?;
-        self.publish(&next, || self.repoint(base, &next, &file))?;
-        self.remove_old_metadata(base, &next);
+        next.publish(&self.roots.env, || self.repoint(base, &next, &file))?;
+        self.root(&next).iter().for_each(|root| next.delete_unlogged(&self.roots.env, base, root));
         Ok(next)
     }
 

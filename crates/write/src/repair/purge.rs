@@ -89,7 +89,8 @@ pub fn purge(
     let table = head.latest()?;
     let mut outboxes = [OutboxPosition::root(&*table)].into_iter().chain(local_outboxes);
     outboxes.try_for_each(|root| withdraw_outbox_files(&*table, &root))?;
-    let updates = HashMap::from([(LAST_PURGE.to_owned(), env.clock.uuid().to_string())]);
+    let mark = format!("{}-{}", env.clock.now_ms(), env.clock.uuid());
+    let updates = HashMap::from([(LAST_PURGE.to_owned(), mark)]);
     head.alter(&|_| Ok(vec![TableUpdate::SetProperties { updates: updates.clone() }]), false)?;
     Ok(erased)
 }
