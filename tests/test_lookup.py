@@ -299,3 +299,11 @@ def test_retyping_a_column_is_no_version_of_a_row(tarnfs, table_format):
     tarnfs("put", "wh/t", "-", stdin="id,v\n1,six\n")
     versions = map(json.loads, tarnfs("history", "wh/t", "--key", "id=1", "--json").splitlines())
     assert [(it["change"], it["row"]["v"]) for it in versions] == [("insert", 5), ("update", "six")]
+
+
+def test_the_longest_list_that_a_condition_can_have(tarnfs):
+    tarnfs("create", "wh/t", "--columns", "id int", "--key", "id")
+    tarnfs("put", "wh/t", "-", stdin="id\n1\n2\n3\n4\n")
+    listed = f"(1,{'0,' * 1000}2,{'0,' * 1000}3)"
+    assert tarnfs("cat", "wh/t", "--where", f"id in {listed}").split() == ["id", "1", "2", "3"]
+    assert tarnfs("cat", "wh/t", "--where", f"id not in {listed}").split() == ["id", "4"]

@@ -123,6 +123,15 @@ impl Condition {
 }
 
 impl Test {
+    /// A balanced tree, since a list of `IN` may have more items than the stack has room for frames.
+    fn any(mut tests: Vec<Self>) -> Option<Self> {
+        if tests.len() <= 1 {
+            return tests.pop();
+        }
+        let later = tests.split_off(tests.len() / 2);
+        Some(Self::Or(Self::any(tests)?.into(), Self::any(later)?.into()))
+    }
+
     fn evaluate(&self, rows: &RecordBatch) -> Result<BooleanArray> {
         let column =
             |name: &str| rows.column_by_name(name).ok_or(err!(Internal, "no column {name}"));
@@ -212,8 +221,7 @@ impl ConditionBinder<'_> {
             }
             Expr::In { expr, target: InTarget::List(list), negated: is_negated, .. } => {
                 let each = list.iter().map(|item| self.compare(expr, Eq, item));
-                let each = each.collect::<Result<Vec<_>>>()?.into_iter();
-                let any = each.reduce(|a, b| Test::Or(a.into(), b.into()));
+                let any = Test::any(each.collect::<Result<_>>()?);
                 negated(*is_negated, any.ok_or_else(|| unknown(expression))?)
             }
             other => return Err(unknown(other)),
