@@ -211,3 +211,15 @@ def test_nothing_that_another_mount_made_is_served_or_spoiled(tarnfs):
     # This one has the same cache.
     changes = tarnfs.mount("wh") / "t/changes/main.csv"
     assert changes.read_text().split()[1] == "update,1,Eve,SECRET1,eu"
+
+
+@every_format
+def test_a_drop_s_directories_are_kept_from_readers(tarnfs, table_format):
+    create(tarnfs, "--format", table_format, "--partition-by", "tax_number")
+    table = hiding(tarnfs, "tax_number")
+    (table.path / "inbox/tax_number=SECRET4").mkdir()
+    assert table.send("tax_number=SECRET4/a.csv", "id,name\n4,Di\n")
+    for report in [table.path / "history.jsonl", table.mount.path / ".tarnfs/status.json"]:
+        text = report.read_text()
+        assert "(hidden)/a.csv" in text and "SECRET" not in text and "tax_number" not in text
+    assert "4,Di,SECRET4," in tarnfs("cat", "wh/t")

@@ -13,8 +13,8 @@ use tarnfs_base::env::Env;
 use tarnfs_base::error::{Error, Result, bail};
 use tarnfs_base::memory::memo_key;
 use tarnfs_table::{
-    Contents, Description, FormerContents, Level, Selection, Slice, Snapshot, Table, ViewOrigin,
-    WriteBase, WriterZone,
+    Contents, Description, DropSource, FormerContents, Level, Selection, Slice, Snapshot, Table,
+    ViewOrigin, WriteBase, WriterZone,
 };
 
 use super::access::TableAccess;
@@ -150,6 +150,15 @@ impl HiddenColumns {
     }
 }
 
+/// Takes the `column=value` directories out of some drops' names. All of them go, since one may be
+/// named for a transform of a hidden column.
+pub fn withhold_levels(sources: &mut [DropSource]) {
+    for DropSource { name, .. } in sources {
+        let parts = name.split('/').map(|part| if part.contains('=') { WITHHELD } else { part });
+        *name = parts.collect::<Vec<_>>().join("/");
+    }
+}
+
 /// A version of a table without its hidden columns, or anything that is derived from them.
 pub struct PartialTable {
     env: Arc<Env>,
@@ -184,7 +193,8 @@ impl PartialTable {
             ..whole.clone()
         };
         let mut snapshots = stored.snapshots().to_vec();
-        for Snapshot { column_changes, .. } in &mut snapshots {
+        for Snapshot { column_changes, sources, .. } in &mut snapshots {
+            withhold_levels(sources);
             column_changes.retain(|it| !it.names().iter().any(|name| hidden.are_named_in(name)));
         }
         let env = stored.env().clone();

@@ -23,7 +23,7 @@ use tarnfs_write::{DropOutcome, DropRequest, RowSearch};
 
 use super::committer::Committer;
 use super::health::TableHealth;
-use super::hidden::{HiddenColumns, PartialTable};
+use super::hidden::{HiddenColumns, PartialTable, withhold_levels};
 use super::outboxes::KnownOutbox;
 use super::upkeep::UpkeepState;
 use super::{READ_ONLY_MOUNT, TableAccess, WarehouseSettings};
@@ -259,7 +259,10 @@ impl OpenTable {
         if !self.access.hidden_columns.is_empty() {
             partitioning =
                 self.partial().map(|it| it.description().partitioning.clone()).unwrap_or_default();
-            last_commit.iter_mut().for_each(|snapshot| snapshot.column_changes.clear());
+            if let Some(snapshot) = &mut last_commit {
+                snapshot.column_changes.clear();
+                withhold_levels(&mut snapshot.sources);
+            }
         }
         Some(LastSeen {
             is_writable: self.read_only(&*table).is_none(),
@@ -353,6 +356,13 @@ impl OpenTable {
         Error::new(error.kind(), error.to_string().replace(OPEN, &OPEN.replace("TABLE", &table)))
     }
 
+    /// Updates the catalog after a commit, which stands even if that fails.
+    pub fn announce_commit(&self) {
+        if let Err(error) = self.update_catalog() {
+            tracing::warn!("the catalog was not told of the commit: {error}");
+        }
+    }
+
     /// Commits a drop, and returns once it is durable or refused.
     pub fn submit(&self, request: DropRequest) -> Result<DropOutcome> {
         self.submit_all(vec![request]).remove(0)
@@ -372,9 +382,7 @@ impl OpenTable {
                     tracing::debug!("committing");
                     let outcomes = tarnfs_write::commit(&*head, requests);
                     // The rows are committed either way, and the next commit tries again.
-                    if let Err(error) = self.update_catalog() {
-                        tracing::warn!("the catalog was not told of the commit: {error}");
-                    }
+                    self.announce_commit();
                     outcomes
                 }),
             };

@@ -98,8 +98,7 @@ pub fn run(args: PurgeArgs) -> Result<()> {
     let source = source_of_command(&env, "purge".to_owned());
     facts.plan.erased = repair::purge(&*head, &keys, &source, open.local_outboxes(), &proceed)?;
     facts.deleted_files = facts.plan.erased.files.len();
-    open.update_catalog()
-        .unwrap_or_else(|error| tracing::warn!("the catalog was not told of the commit: {error}"));
+    open.announce_commit();
     local::empty_caches(&args.target.env, &*head.latest()?, &facts.mounts)?;
     drop(bar);
 
