@@ -9,6 +9,7 @@ import pyarrow as pa
 import pytest
 from harness import pyiceberg_writer as writer
 from harness.events import debezium, lines
+from harness.exchange import exchange, settings
 from harness.product import wait_for
 from harness.readers import read_with_delta_rs, read_with_hudi, read_with_pyiceberg, rows
 from harness.steps import killed_at_each_write, objects
@@ -146,6 +147,26 @@ def test_it_names_the_kept_drops_and_the_outboxes_that_it_costs(tarnfs, warehous
         os.listdir(mount / "t/outbox/billing")
     tarnfs("outbox", mount / "t", "billing", "--reset")
     assert "ann" in (mount / "t/outbox/billing/0000000002.csv").read_text()
+
+
+def test_it_names_kept_drops_in_any_inbox_s_dialect(tarnfs):
+    fixed = settings("inbox.old", format="fixed", columns="id,name", widths="9,4", header="false")
+    swapped = settings("inbox.swapped", rename="id:name,name:id")
+    table = exchange(tarnfs, *fixed, *swapped, columns="id bigint, name string")
+    staged = {"old/.a.dat": "007654321Anna\n", "swapped/.b.csv": "id,name\n5,7654321\n"}
+    others = {"old/.c.dat": "000000005Bert\n", "swapped/.d.csv": "id,name\n7654321,5\n"}
+    for path, text in (staged | others).items():
+        assert table.send(path, text)
+    assert not table.send("old/e.dat", "xxxxxxxxxBert\n007654321Anna\n")
+    assert not table.send("padded.csv", "id\nx\n007654321\n")
+    assert not table.send("unrelated.csv", "id\nx\n5\n")
+    plan = json.loads(tarnfs("purge", "wh/t", "-", "--dry-run", "--json", stdin="id\n7654321\n"))
+    kept = {os.path.relpath(it["path"], table.path): it["certain"] for it in plan["kept_drops"]}
+    assert {path: certain for path, certain in kept.items() if ".error" not in path} == {
+        **{f"inbox/{path}": True for path in staged},
+        "rejected/e.dat": False,
+        "rejected/padded.csv": False,
+    }
 
 
 @pytest.mark.parametrize("kind", READERS)

@@ -151,3 +151,16 @@ def test_a_time_names_a_snapshot_in_every_command(tarnfs, warehouse, kind):
     # An id that has expired does not stand for the snapshot before it, though Hudi's are times.
     for unknown in ("no-such-tag", "20010101000000000"):
         assert "tarnfs history" in table.fails("revert", unknown)
+
+
+def test_a_load_that_was_rolled_back_takes_no_equal_row_with_it(tarnfs, warehouse, kind):
+    columns = "id bigint, part string, ts bigint, value string"
+    tarnfs("create", warehouse / "t", "--format", kind, "--columns", columns)
+    table = Table.at(tarnfs, warehouse / "t")
+    table.put(START)
+    table.put(START)
+    once, twice = (it["id"] for it in table.history()[-2:])
+    table("rollback", once)
+    assert "rolled back" in table.fails("revert", twice)
+    assert table.rows() == START
+    assert table("revert", once)["deleted"] == len(START)

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use arrow::array::{RecordBatch, StringArray};
 use arrow::compute::filter_record_batch;
 use arrow::compute::kernels::cmp::neq;
-use iceberg::spec::{NestedField, Schema};
+
 use serde_json::json;
 
 use tarnfs_base::error::{Context, Result};
 use tarnfs_table::parquet_file::Batches;
-use tarnfs_table::{Counts, Snapshot, Table, WriteBase, named_snapshot};
+use tarnfs_table::{Counts, Snapshot, Table, WriteBase, all_optional, named_snapshot};
 use tarnfs_view::{Changes, TablePart};
 use tarnfs_write::repair::{self, CommitRows, RevertRequest};
 
@@ -47,8 +47,7 @@ pub fn run(args: RevertArgs) -> Result<()> {
         .and_then(|rows| repair::revert(&*head, &*table, rows, &request))
         .context(format_args!("reverting {name}"))?;
     drop(bar);
-    open.update_catalog()
-        .unwrap_or_else(|error| tracing::warn!("the catalog was not told of the commit: {error}"));
+    open.announce_commit();
 
     let mut lines =
         vec![
@@ -74,10 +73,7 @@ pub fn run(args: RevertArgs) -> Result<()> {
 /// What a commit did, under the table's present columns. The changes from its parent have the rows
 /// that it wrote, and the changes back to its parent have those that it took away.
 fn commit_rows(table: &Arc<dyn WriteBase>, snapshot: &Snapshot) -> Result<CommitRows> {
-    let rules = table.rules()?;
-    let fields = rules.schema.as_struct().fields().iter();
-    let fields = fields.map(|field| Arc::new(NestedField { required: false, ..(**field).clone() }));
-    let schema = Arc::new(Schema::builder().with_fields(fields).build()?);
+    let schema = all_optional(table.rules()?.schema.as_struct().fields())?;
     let columns = Vec::from_iter(0..schema.as_struct().fields().len());
     let part = Arc::new(TablePart { read: schema.clone(), condition: None, columns });
     let written_in = |range: String| -> Result<Batches> {

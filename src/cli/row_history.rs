@@ -3,12 +3,14 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use iceberg::spec::{NestedField, Schema, SchemaRef};
+use iceberg::spec::SchemaRef;
 use nix::unistd::{Uid, User};
 use serde_json::{json, value::RawValue};
 
 use tarnfs_base::error::{Result, bail, err};
-use tarnfs_table::{Condition, Contents, Description, Selection, Snapshot, parse_level};
+use tarnfs_table::{
+    Condition, Contents, Description, Selection, Snapshot, all_optional, parse_level,
+};
 use tarnfs_view::render::json_rows;
 use tarnfs_write::RowSearch;
 
@@ -98,9 +100,7 @@ impl RowFinder {
         values: &Values,
     ) -> Result<Self> {
         // A parent's rows are read under this schema too, and may be older than a required column.
-        let fields = schema.as_struct().fields().iter();
-        let optional = fields.map(|it| Arc::new(NestedField { required: false, ..(**it).clone() }));
-        let read = Schema::builder().with_fields(optional).build()?;
+        let read = all_optional(schema.as_struct().fields())?;
         let named_then = |(name, value): &(String, Option<String>)| {
             let name = read.name_by_field_id(table.schema.field_id_by_name(name)?)?;
             Some((name.to_owned(), value.clone()))

@@ -8,8 +8,8 @@ use std::sync::Arc;
 
 use iceberg::TableUpdate;
 use iceberg::spec::{
-    FormatVersion, NullOrder, PartitionSpecRef, Schema, SchemaRef, SortDirection, SortField,
-    SortOrder, SortOrderRef, TableMetadata, Transform,
+    FormatVersion, NestedField, NestedFieldRef, NullOrder, PartitionSpecRef, Schema, SchemaRef,
+    SortDirection, SortField, SortOrder, SortOrderRef, TableMetadata, Transform,
 };
 use serde::{Deserialize, Serialize};
 
@@ -132,6 +132,13 @@ pub fn key_ids(schema: &Schema) -> Vec<i32> {
     let mut ids: Vec<_> = schema.identifier_field_ids().collect();
     ids.sort_unstable();
     ids
+}
+
+/// A schema of some columns in which none is required, to read rows that may be older than one.
+pub fn all_optional(columns: &[NestedFieldRef]) -> Result<SchemaRef> {
+    let optional =
+        columns.iter().map(|it| Arc::new(NestedField { required: false, ..(**it).clone() }));
+    Ok(Arc::new(Schema::builder().with_fields(optional).build()?))
 }
 
 /// The property that holds a sort order, unless it is empty.

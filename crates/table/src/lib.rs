@@ -54,7 +54,8 @@ pub use change::{
 pub use column_change::{ColumnChange, earlier_self, is_promotion, shell_word, type_text};
 pub use condition::{ColumnBounds, ColumnTest, Comparison, Condition};
 pub use definition::{
-    ADOPTED, KEY, LOCK, ORDERING, Redefinition, TableDefinition, key_ids, stored_sort_order,
+    ADOPTED, KEY, LOCK, ORDERING, Redefinition, TableDefinition, all_optional, key_ids,
+    stored_sort_order,
 };
 pub use dialect::{DIALECT_KEYS, Dialect, FileFormat, TextDialect, TimePattern, Trailer};
 pub use groups::{

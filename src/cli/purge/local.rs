@@ -17,6 +17,7 @@ use tarnfs_write::repair::KeySearch;
 
 use crate::cli::{EnvArgs, TableArgs};
 use crate::mirror::{COPIES, JOURNAL};
+use crate::vfs::inbox::REASON_SUFFIX;
 use crate::vfs::tree::{CONTROL, MIRROR_INBOX, MIRROR_REJECTED};
 
 /// A file that is not the table's rows is searched as text, up to this size.
@@ -63,14 +64,20 @@ fn unescaped(field: &str) -> String {
 
 /// The staged, waiting and rejected files, and the reasons beside them, that may hold a key.
 pub fn kept_drops(tables: &[PathBuf], keys: &KeySearch) -> Vec<KeptDrop> {
-    let mut found = Vec::new();
+    let (mut found, named) = (Vec::new(), keys.inboxes());
+    // Nothing in `rejected/` says which inbox a drop came by.
+    let any_inbox = named.iter().cloned().map(Some).chain([None]).collect();
+    let rejected = DropPlace { inboxes: any_inbox, levels: Vec::new() };
     for table in tables {
-        for area in ["inbox", "rejected"] {
-            search(&table.join(area), Some(&[]), keys, &mut found);
+        for entry in table.join("inbox").read_dir().into_iter().flatten().flatten() {
+            let inbox = entry.file_name().into_string().ok().filter(|name| named.contains(name));
+            let place = DropPlace { inboxes: vec![inbox], levels: Vec::new() };
+            search(&entry.path(), &place, keys, &mut found);
         }
+        search(&table.join("rejected"), &rejected, keys, &mut found);
         if let Some(root) = table.ancestors().skip(1).find(|it| it.join(CONTROL).is_dir()) {
             for area in [MIRROR_INBOX, MIRROR_REJECTED] {
-                search(&root.join(area), None, keys, &mut found);
+                search(&root.join(area), &DropPlace::default(), keys, &mut found);
             }
         }
     }
@@ -109,31 +116,41 @@ pub fn journaled_drops(
     Ok(found)
 }
 
-/// `levels` are the `column=value` directories above, or `None` among drops that are for many tables
-/// and are searched only as text. What this user may not read is named too.
-fn search(
-    path: &Path,
-    levels: Option<&[(String, Option<String>)]>,
-    keys: &KeySearch,
-    found: &mut Vec<KeptDrop>,
-) {
+/// What the place of a kept drop says about how to read it.
+#[derive(Clone, Default)]
+struct DropPlace {
+    /// Those that it may have come by, where `None` is the table's own. A drop for many tables has
+    /// none, and is searched only as text.
+    inboxes: Vec<Option<String>>,
+    /// The `column=value` directories above it.
+    levels: Vec<(String, Option<String>)>,
+}
+
+/// What this user may not read is named too.
+fn search(path: &Path, place: &DropPlace, keys: &KeySearch, found: &mut Vec<KeptDrop>) {
     let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
     let is_certain = match path.read_dir() {
         Ok(entries) => {
-            let levels = levels.map(|above| [above, parse_level(&name).as_slice()].concat());
-            let levels = levels.as_deref();
-            return entries.flatten().for_each(|it| search(&it.path(), levels, keys, found));
+            let mut within = place.clone();
+            within.levels.extend(parse_level(&name));
+            return entries.flatten().for_each(|it| search(&it.path(), &within, keys, found));
         }
         Err(error) if error.kind() == std::io::ErrorKind::NotFound => return,
         Err(_) => {
-            let input = levels.filter(|_| !name.ends_with(".error")).map(|levels| Input {
-                levels: levels.to_vec(),
-                ..Input::new(path.to_owned(), name)
-            });
-            match input.and_then(|input| keys.are_in_drop(&input)) {
-                Some(true) => true,
-                None if text_of(path).is_none_or(|text| keys.may_be_in_text(&text)) => false,
-                Some(false) | None => return,
+            let read_by = |inbox: &Option<String>| {
+                let (levels, inbox) = (place.levels.clone(), inbox.clone());
+                let file = Input::new(path.to_owned(), name.clone());
+                keys.are_in_drop(&Input { levels, inbox, ..file })
+            };
+            let inboxes = place.inboxes.iter().filter(|_| !name.ends_with(REASON_SUFFIX));
+            let verdicts: Vec<_> = inboxes.map(read_by).collect();
+            let is_unread = verdicts.is_empty() || verdicts.contains(&None);
+            if verdicts.contains(&Some(true)) {
+                !verdicts.contains(&Some(false))
+            } else if is_unread && text_of(path).is_none_or(|text| keys.may_be_in_text(&text)) {
+                false
+            } else {
+                return;
             }
         }
     };

@@ -140,6 +140,20 @@ fn deleted_at(table: &dyn WriteBase, snapshot: &Snapshot) -> Result<Option<i64>>
     Ok(own.filter(|_| snapshot.counts.is_some() && own > earlier))
 }
 
+/// Whether the table's present rows are known to have come about without a commit.
+fn is_passed_over(table: &dyn WriteBase, commit: &Snapshot) -> bool {
+    let line = std::iter::successors(table.current(), |it| {
+        table.find(it.restores.as_ref().or(it.parent.as_ref())?)
+    });
+    // The bound ends a history whose parents lead round in a circle.
+    let line: Vec<_> = line.take(table.snapshots().len()).collect();
+    // Expiry may have cut the line before it reaches the commit.
+    let is_cut_short = line.last().is_some_and(|oldest| {
+        oldest.time_ms > commit.time_ms && oldest.parent.is_some() && oldest.restores.is_none()
+    });
+    !is_cut_short && line.iter().all(|it| it.id != commit.id)
+}
+
 fn were_made_at(deletes: &RecordBatch, time_ms: i64) -> Result<BooleanArray> {
     let Some(times) = deletes.column_by_name(TIME_COLUMN) else {
         bail!(Corrupt, "a file of remembered deletes has no times");
@@ -271,6 +285,10 @@ impl<'a> Undoing<'a> {
             .any(|it| (&it.name, &it.sha256) == (&request.source.name, &request.source.sha256))
         {
             bail!(Invalid, "that commit has been reverted already");
+        }
+        // Its rows are gone, so any equal ones are another commit's.
+        if is_passed_over(self.table, request.snapshot) {
+            bail!(Invalid, "that commit has been rolled back, or is on another branch");
         }
         let (env, mut sought) = (self.table.env(), HashMap::<(u64, u64), u64>::new());
         for rows in sorted.stream()? {

@@ -6,15 +6,15 @@ use std::sync::{Arc, Mutex, PoisonError};
 use arrow::array::{ArrayRef, BooleanArray, RecordBatch};
 use arrow::compute::SortOptions;
 use arrow::util::display::array_value_to_string;
-use iceberg::spec::{Datum, Literal, NestedField, NestedFieldRef, SchemaRef};
+use iceberg::spec::{Datum, Literal, SchemaRef};
 use roaring::RoaringTreemap;
 
 use tarnfs_base::error::{Result, bail, contain_panic, if_found};
 use tarnfs_base::store::Location;
-use tarnfs_input::{DropMode, Input};
+use tarnfs_input::{DropMode, InboxSettings, Input};
 use tarnfs_table::parquet_file::{self, RowFilter};
 use tarnfs_table::purge::PurgedKeys;
-use tarnfs_table::{RememberedDeletes, RememberedFile, TableFile, WriteBase};
+use tarnfs_table::{RememberedDeletes, RememberedFile, TableFile, WriteBase, all_optional};
 
 use super::forget;
 use crate::DropRequest;
@@ -33,7 +33,7 @@ pub struct KeySearch {
     /// The values of the key's first column, encoded as keys are, to compare with files' bounds.
     firsts: BTreeSet<Box<[u8]>>,
     /// The longest word in each of those values as text.
-    words: HashSet<String>,
+    words: HashSet<Box<[u8]>>,
     /// The rows that have one of the keys, in each file that has been searched.
     found: Mutex<HashMap<Location, Arc<RoaringTreemap>>>,
 }
@@ -45,9 +45,7 @@ impl KeySearch {
         let Some(&first) = schema.keys.key.first() else {
             bail!(Invalid, "the table has no key, so no row can be named for a purge");
         };
-        let optional =
-            |field: NestedFieldRef| Arc::new(NestedField { required: false, ..(*field).clone() });
-        let columns = keys::schema_of(schema.keys.key_fields().into_iter().map(optional))?;
+        let columns = all_optional(&schema.keys.key_fields())?;
         let (encoded, firsts, words, found) = Default::default();
         let mut search =
             Self { table: table.clone(), schema, columns, encoded, firsts, words, found };
@@ -67,9 +65,8 @@ impl KeySearch {
             search.firsts.extend(firsts.iter().flatten().map(Box::from));
             for row in 0..rows.num_rows() {
                 let text = array_value_to_string(rows.column(first), row)?;
-                search
-                    .words
-                    .insert(words_of(&text).max_by_key(|it| it.len()).unwrap_or_default().into());
+                let word = words_of(&text).max_by_key(|it| it.len()).unwrap_or_default();
+                search.words.insert(word.as_bytes().into());
             }
         }
         if let Some(input) = inputs.iter().find(|input| has_bad_rows(input)) {
@@ -109,9 +106,20 @@ impl KeySearch {
         contain_panic(search).ok().filter(|found| *found || !has_bad_rows(input))
     }
 
-    /// Whether some text has a word that one of the keys has.
+    /// The table's named inboxes, each of which may read a file in its own way.
+    pub fn inboxes(&self) -> BTreeSet<String> {
+        InboxSettings::names(&self.table.description().properties)
+    }
+
+    /// Whether some text has a word of one of the keys, even within a longer word: a sender may pad
+    /// a number with zeros, and fields of fixed width have nothing between them.
     pub fn may_be_in_text(&self, text: &str) -> bool {
-        self.words.contains("") || words_of(text).any(|word| self.words.contains(word))
+        let lengths: BTreeSet<_> = self.words.iter().map(|word| word.len()).collect();
+        let has_key = |word: &str| {
+            let mut parts = lengths.iter().flat_map(|length| word.as_bytes().windows(*length));
+            parts.any(|part| self.words.contains(part))
+        };
+        lengths.contains(&0) || words_of(text).any(has_key)
     }
 
     /// The positions of a file's rows, dead or not, that have one of the keys.
