@@ -112,3 +112,16 @@ def test_retry_takes_a_mirror_s_drops(tarnfs):
     tarnfs("create", "wh/items", "--columns", "id int", "--key", "id")
     assert "1 drop committed" in tarnfs("retry", mount / "_rejected")
     assert tarnfs("cat", "wh/items") == "id\n1\n"
+
+
+def test_retry_does_not_pass_bad_rows_off_as_committed(tarnfs):
+    table = exchange(tarnfs, *settings("inbox", max_bad_rows=1))
+    assert table.send("a.csv", "id\n1\ntwo\n")
+    for _ in range(2):
+        done = tarnfs.run("retry", table.path, "--json")
+        [kept] = table.path.glob("rejected/*.bad")
+        assert done.returncode == 1 and kept.name in done.stderr
+        assert json.loads(done.stdout)["left"] == [kept.name]
+    kept.write_text("id\n2\n")
+    assert json.loads(tarnfs("retry", table.path, "--json"))["left"] == []
+    assert table.lines() == ["1,,,", "2,,,"]

@@ -1,5 +1,6 @@
 //! `tarnfs retry`: moves a mounted table's rejected drops back to its inbox, oldest first.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -7,6 +8,7 @@ use chrono::{DateTime, Utc};
 use serde_json::json;
 
 use tarnfs_base::error::{Context, Error, Result, bail, err};
+use tarnfs_input::BAD_ROWS_SUFFIX;
 
 use super::report::{ReportArgs, count};
 use crate::vfs::inbox::{REASON_SUFFIX, Reason};
@@ -39,6 +41,7 @@ pub fn run(args: RetryArgs) -> Result<()> {
         bail!(Invalid, "{} is not a table's directory in a tarnfs mount", given.display());
     };
     let drops = rejected_drops(&areas.rejected)?;
+    let earlier_bad_rows = files_of_bad_rows(&areas.rejected)?;
     let (mut committed, mut failure) = (Vec::new(), None);
     for drop in &drops {
         if let Err(error) = retry(&areas, drop) {
@@ -47,7 +50,20 @@ pub fn run(args: RetryArgs) -> Result<()> {
         }
         committed.push(drop.name.as_str());
     }
-    let left: Vec<_> = drops.iter().skip(committed.len()).map(|drop| &drop.name).collect();
+    let mut left: Vec<_> = drops.iter().skip(committed.len()).map(|drop| &drop.name).collect();
+    // A drop within `max-bad-rows` is taken even if no row of it is good, as an unmended `.bad` is.
+    let bad_rows = files_of_bad_rows(&areas.rejected)?;
+    let is_new =
+        |name: &&String| !earlier_bad_rows.contains(*name) || committed.contains(&name.as_str());
+    let kept_back: Vec<_> = bad_rows.iter().filter(is_new).collect();
+    let failure = failure.or(kept_back.first().map(|name| {
+        err!(
+            Invalid,
+            "bad rows were kept back as rejected/{}; mend them, and retry",
+            printable(name)
+        )
+    }));
+    left.extend(kept_back);
     let lines = committed.iter().map(|name| format!("{}: committed\n", printable(name)));
     let totals = format!("{} committed, {} left", count(committed.len(), "drop"), left.len());
     let text = lines.chain([totals]).collect::<String>();
@@ -90,6 +106,12 @@ fn rejected_drops(directory: &Path) -> Result<Vec<RejectedDrop>> {
     }
     drops.sort_by_key(|drop| drop.arrived);
     Ok(drops)
+}
+
+fn files_of_bad_rows(directory: &Path) -> Result<BTreeSet<String>> {
+    let entries = fs::read_dir(directory).context(directory.display())?.flatten();
+    let names = entries.map(|entry| entry.file_name().to_string_lossy().into_owned());
+    Ok(names.filter(|name| name.ends_with(BAD_ROWS_SUFFIX)).collect())
 }
 
 fn retry(DropAreas { inbox, rejected }: &DropAreas, drop: &RejectedDrop) -> Result<()> {
