@@ -113,6 +113,15 @@ def test_a_rename_that_is_not_safe_changes_nothing(tarnfs, warehouse, bucket):
     assert set(warehouse.rglob("*")) == before
 
 
+def test_an_iceberg_table_that_lacks_a_file_is_not_moved(tarnfs, warehouse):
+    table = Table(tarnfs, warehouse / "t")
+    table.put(ROWS)
+    lost = next((warehouse / "t/data").rglob("*.parquet"))
+    lost.unlink()
+    assert lost.name in table.fails("rename", "wh/new")
+    assert os.listdir(warehouse) == ["t"]
+
+
 def test_a_delta_log_with_absolute_paths_is_not_moved(tarnfs, warehouse):
     table = Table(tarnfs, warehouse / "t", "--format", "delta")
     table.put(ROWS)

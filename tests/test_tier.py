@@ -1,7 +1,9 @@
 """Cold storage: `tarnfs tier`, the same in a mount's upkeep, and `write.data.path`."""
 
 import json
+import select
 import shutil
+import socket
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
@@ -168,6 +170,23 @@ def test_new_files_go_to_the_data_path(tarnfs, warehouse, bucket, minio, version
     for table in (first, second):
         assert as_rows(read_with_pyiceberg(table.location, minio)) == table.rows()
     assert first.rows() == second.rows() == [(1, OLDER, 2, "new"), *ROWS[1:]]
+
+
+def test_orphan_cleanup_spares_what_another_table_keeps_in_its_directory(tarnfs, bucket):
+    host = Table(tarnfs, f"{bucket}/host", tarnfs__orphan_age="0s")
+    host.put(ROWS)
+    shared = f"{bucket}/host/data"
+    guest = tiered(tarnfs, f"{bucket}/guest", shared, write__data__path=shared)
+    guest("tier")
+    assert host(*EXPIRE_ALL)["orphans"] == []
+    assert guest.rows() == ROWS
+
+
+def test_a_table_cannot_choose_an_hdfs_host(tarnfs, warehouse):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        cold = f"hdfs://127.0.0.1:{server.getsockname()[1]}/cold"
+        assert "--allow-path" in tiered(tarnfs, warehouse / "t", cold).fails("tier")
+        assert select.select([server], [], [], 0)[0] == []
 
 
 def test_a_relocated_copy_never_deletes_the_originals_cold_files(tarnfs, warehouse, bucket, minio):

@@ -2,7 +2,7 @@
 //!
 //! A directory outside the table may be shared with other tables, and with copies of this one. So
 //! whatever tarnfs stores there has the table's **mark** in its path: the table's UUID, and then a
-//! hash of its location. A table may read a remote file with a mark of its UUID, in any kind of
+//! hash of its location. A table may read a file with a mark of its UUID in any kind of object
 //! store. It deletes one only if the hash is its own too, which it is not in a relocated copy.
 
 use std::sync::Arc;
@@ -23,6 +23,8 @@ use crate::{IcebergTable, LiveFile};
 pub const DATA_PATH: &str = "write.data.path";
 /// How dates are spelled in the text columns that tables from Hive are partitioned by.
 const TEXT_DATES: [&str; 3] = ["%Y-%m-%d", "%Y/%m/%d", "%Y%m%d"];
+/// The hexadecimal digits of a UUID, and of a 32-bit hash.
+const MARK_LENGTH: usize = 40;
 const HOUR_MS: i64 = 3_600_000;
 const DAY_MS: i64 = 24 * HOUR_MS;
 
@@ -37,12 +39,27 @@ impl IcebergTable {
         file.as_str().contains(&self.mark())
     }
 
+    /// Whether a path within the table's directory has the mark of a table with another UUID, which
+    /// keeps its new or its cold files there.
+    pub(crate) fn is_marked_by_another(&self, path: &str) -> bool {
+        let uuid = self.metadata().uuid().simple().to_string();
+        let is_anothers = |word: &str| {
+            word.len() == MARK_LENGTH
+                && word.bytes().all(|it| it.is_ascii_hexdigit())
+                && !word.starts_with(&uuid)
+        };
+        // A partition's value may look like a mark, as a SHA-1 does.
+        let levels = path.split('/').filter(|level| !level.contains('='));
+        levels.flat_map(|level| level.split('-')).any(is_anothers)
+    }
+
     pub(crate) fn check_named(&self, file: &Location) -> Result<()> {
         self.env.check_named(file, &self.root).or_else(|refusal| {
             let uuid = self.metadata().uuid().simple().to_string();
             let hash = file.as_str().split_once(&uuid).and_then(|(_, rest)| rest.get(..8));
             let has_a_mark = hash.is_some_and(|hash| hash.bytes().all(|it| it.is_ascii_hexdigit()));
-            if has_a_mark && file.local().is_none() { Ok(()) } else { Err(refusal) }
+            // An HDFS URL can name any host, and that host would be sent the user's Kerberos ticket.
+            if has_a_mark && !file.has_directories() { Ok(()) } else { Err(refusal) }
         })
     }
 

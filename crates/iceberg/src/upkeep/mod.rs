@@ -66,7 +66,12 @@ impl Upkeep for TableHead {
     }
 
     fn move_to(&self, _: &Location, rename: &dyn Fn() -> Result<()>) -> Result<()> {
-        self.refresh()?.check_sole_owner().and_then(|()| rename())
+        on_latest(self, |table| {
+            table.check_sole_owner()?;
+            // A table that lacks a file could not be relocated, and would stay read-only.
+            relocate::check_files(table)
+        })?;
+        rename()
     }
 
     fn own_files(&self) -> Result<OwnFiles> {

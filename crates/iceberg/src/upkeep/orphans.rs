@@ -81,7 +81,9 @@ impl Orphans {
             }
             if is_version {
                 versions.push(object);
-            } else if ENDINGS.iter().any(|ending| path.ends_with(ending)) {
+            } else if ENDINGS.iter().any(|ending| path.ends_with(ending))
+                && !table.is_marked_by_another(path)
+            {
                 files.push(object);
             }
         }

@@ -45,7 +45,7 @@ pub fn relocate(head: &TableHead, dry_run: bool) -> Result<Relocation> {
         bail!(ReadOnly, "the table is read-only: {reason}");
     }
     table.pointer.check_may_replace()?;
-    let mut notes = check_files(&table)?;
+    let mut notes = check_files(&table).context("the copy is not whole")?;
     if dry_run {
         return Ok(Relocation { changed: true, notes });
     }
@@ -71,14 +71,13 @@ pub fn relocate(head: &TableHead, dry_run: bool) -> Result<Relocation> {
     Ok(Relocation { changed: true, notes })
 }
 
-/// Fails if the copy lacks a current file, and tells what it will go on sharing with the original.
-fn check_files(table: &IcebergTable) -> Result<Vec<String>> {
+/// Fails if the table lacks a current file, and tells what a copy goes on sharing with the original.
+pub fn check_files(table: &IcebergTable) -> Result<Vec<String>> {
     let files = table.files(None)?;
     let entries = files.data.iter().map(|file| &file.entry).chain(&files.deletes);
     let (inside, outside): (Vec<_>, Vec<_>) =
         entries.partition(|entry| entry.location.relative_to(&table.root).is_some());
-    let stored = table.env.parallel_io(inside, |entry| table.env.store.head(&entry.location));
-    stored.context("the copy is not whole")?;
+    table.env.parallel_io(inside, |entry| table.env.store.head(&entry.location))?;
     let shared = outside.iter().filter(|entry| entry.content != DataContentType::PositionDeletes);
     let note = shared.clone().next().map(|first| {
         format!(
