@@ -13,6 +13,7 @@ from harness import lineitem, readers
 from harness.ledger import as_rows
 from harness.minio import Minio
 from harness.relay import Reply, relay, s3_error
+from harness.steps import objects
 from harness.stores import check_conformance, write_stores
 from harness.tables import Table, csv
 
@@ -208,6 +209,51 @@ def test_no_commit_is_made_where_create_if_absent_fails(tarnfs, minio, bucket, f
         create = ["create", f"{bucket}/new", "--format", format, "--columns", "id int", "--key=id"]
         assert "does not honour conditional writes" in tarnfs.fails(*create)
         assert table.rows() == ROWS
+
+
+def test_the_probe_is_deleted_though_the_first_try_fails(tarnfs, minio, bucket):
+    failed = []
+
+    def answer(request):
+        is_deletion = request.method == "DELETE" or "?delete" in request.target
+        if is_deletion and not failed:
+            failed.append(request)
+            return s3_error(400, "IncompleteBody")
+        return request.send(minio.endpoint)
+
+    with relay(answer) as endpoint:
+        tarnfs.env |= minio.env(endpoint)
+        Table(tarnfs, f"{bucket}/t")
+    assert failed and not [key for key in objects(minio, bucket) if ".probe-" in key]
+
+
+def test_a_buckets_name_cannot_choose_the_host_that_gets_the_keys(tarnfs, warehouse):
+    requests = []
+
+    def answer(request):
+        requests.append(request)
+        return s3_error(403, "AccessDenied")
+
+    with relay(answer) as endpoint:
+        tarnfs.env |= {"OSS_ACCESS_KEY_ID": "dummy-id", "OSS_ACCESS_KEY_SECRET": "dummy-secret"}
+        tarnfs.env["OSS_ENDPOINT"] = endpoint.replace("127.0.0.1", "localhost")
+        # The number is another spelling of 127.0.0.1.
+        table = Table(tarnfs, warehouse / "t", write__data__path="oss://2130706433:1/data")
+        assert "not a bucket's name" in tarnfs.fails("put", table.location, "-", stdin=csv(ROWS))
+    assert requests == []
+
+
+def test_a_password_in_an_endpoint_is_refused_and_not_repeated(tarnfs, minio, bucket):
+    tarnfs.env |= minio.env(minio.endpoint.replace("//", "//user:hunter2@"))
+    refusal = tarnfs.fails("list", bucket)
+    assert "must not hold a password" in refusal and "hunter2" not in refusal
+
+
+def test_an_azure_signature_is_kept_to_its_account(tarnfs):
+    """The host is in no cloud, so no request is made even if this check fails."""
+    del tarnfs.env["AZURE_STORAGE_CONNECTION_STRING"]
+    tarnfs.env |= {"AZURE_STORAGE_ACCOUNT_NAME": "mine", "AZURE_STORAGE_SAS_KEY": "sig=dummy"}
+    assert "for the Azure account mine" in tarnfs.fails("list", "abfss://c@other.dfs.localhost/wh")
 
 
 @pytest.mark.parametrize("part", [1, 2])

@@ -9,6 +9,8 @@ use super::Location;
 use crate::env::Env;
 use crate::error::{ErrorKind, Result, bail};
 
+const DELETE_TRIES: usize = 3;
+
 #[derive(Default)]
 pub struct ConditionalWrites(OnceLock<bool>);
 
@@ -29,8 +31,13 @@ impl ConditionalWrites {
             // One success proves nothing: orphan cleanup may take the probe of a stalled writer.
             let again = |_| env.store.put_new(&probe, Bytes::from_static(b"again"));
             let repeated = (0..3).try_for_each(again);
-            // Orphan cleanup takes what cannot be removed now.
-            let _ = env.store.delete(&probe);
+            // MinIO drops the connection on which it refused a write, which can fail the next call.
+            let deleted = (1..DELETE_TRIES).fold(env.store.delete(&probe), |last, _| {
+                last.or_else(|_| env.store.delete(&probe))
+            });
+            if let Err(error) = deleted {
+                tracing::warn!("a probe file is left behind, and may be deleted: {error}");
+            }
             let honoured = match repeated {
                 Err(error) if error.kind() == ErrorKind::AlreadyExists => true,
                 Err(error) if error.kind() != ErrorKind::Unsupported => return Err(error),

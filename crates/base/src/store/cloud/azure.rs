@@ -12,6 +12,8 @@ use crate::store::remote::store_error;
 const ACCOUNT: &str = "AZURE_STORAGE_ACCOUNT_NAME";
 const ENDPOINT: &str = "AZURE_STORAGE_ENDPOINT";
 const SAS: &str = "AZURE_STORAGE_SAS_KEY";
+/// The client's other name for it.
+const SAS_TOKEN: &str = "AZURE_STORAGE_SAS_TOKEN";
 const EMULATOR: &str = "AZURE_STORAGE_USE_EMULATOR";
 const CONNECTION_STRING: &str = "AZURE_STORAGE_CONNECTION_STRING";
 
@@ -26,7 +28,7 @@ const CLOUDS: [(&str, &str); 4] = [
 
 impl Bucket {
     pub fn azure(&self) -> Result<MicrosoftAzure> {
-        let mut builder = configure(self.authority(), &self.settings()?)?;
+        let mut builder = configure(self.authority(), &self.settings()?, self.vended.is_some())?;
         if let Some(vended) = &self.vended {
             builder = builder.with_credentials(vended.provider(signature));
         }
@@ -35,7 +37,7 @@ impl Bucket {
 }
 
 /// `authority` is `CONTAINER`, or `CONTAINER@ACCOUNT.SERVICE.DOMAIN`.
-fn configure(authority: &str, given: &Settings) -> Result<MicrosoftAzureBuilder> {
+fn configure(authority: &str, given: &Settings, is_vended: bool) -> Result<MicrosoftAzureBuilder> {
     let mut settings = expand(given.get(CONNECTION_STRING).unwrap_or_default())?;
     settings.extend(given);
     settings.word("AZURE_STORAGE_TOKEN")?;
@@ -49,9 +51,11 @@ fn configure(authority: &str, given: &Settings) -> Result<MicrosoftAzureBuilder>
 
     let (container, host) = authority.split_once('@').unwrap_or((authority, ""));
     if let [account, _, domain] = host.splitn(3, '.').collect::<Vec<_>>()[..] {
-        // The other account may have a container of the same name, with other files in it.
+        // The other account may have a container of the same name, with other files in it. And a
+        // shared access signature is sent as it is, so it must go only to its own account.
+        let has_signature = [SAS, SAS_TOKEN].iter().any(|name| settings.get(name).is_some());
         if let Some(other) = settings.word(ACCOUNT)?.filter(|other| *other != account)
-            && endpoint.is_some()
+            && (endpoint.is_some() || has_signature && !is_vended)
         {
             bail!(
                 Invalid,
@@ -133,7 +137,7 @@ mod tests {
             ("c", china, "a.blob.core.chinacloudapi.cn", "cloudapi.cn"),
         ] {
             let settings = [(CONNECTION_STRING, connection_string)].into_iter().collect();
-            let builder = configure(authority, &settings).unwrap();
+            let builder = configure(authority, &settings, false).unwrap();
             let value = |key| builder.get_config_value(&key).unwrap();
             assert_eq!(value(AzureConfigKey::Endpoint), format!("https://{host}"));
             assert!(value(AzureConfigKey::AuthorityHost).ends_with(login));

@@ -92,6 +92,10 @@ impl Vendor {
         // Alibaba's own Hadoop connector puts the endpoint after the bucket's name.
         let (name, host) = authority.split_once('.').unwrap_or((authority, ""));
         // A table's metadata must not be able to send a signed request to any host that it likes.
+        // The bucket's name becomes part of the host, and a colon would cut off the rest of that.
+        if !name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-') {
+            bail!(Invalid, "{name:?} is not a bucket's name");
+        }
         let is_vendors = host.starts_with(host_start) && host.ends_with(domain);
         if !host.is_empty() && !is_vendors {
             bail!(Unsupported, "{host} is not a host of {prefix}'s S3 interface");

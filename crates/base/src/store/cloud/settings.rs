@@ -117,6 +117,10 @@ pub(super) fn parse_endpoint(name: &str, text: &str) -> Result<Url> {
         ["http", "https"].contains(&url.scheme()) && url.as_str().parse::<http::Uri>().is_ok()
     };
     let url = Url::parse(text).ok().filter(is_server);
+    // The clients repeat the address in every error.
+    if url.as_ref().is_some_and(|url| url.password().is_some()) {
+        bail!(Invalid, "{name} must not hold a password");
+    }
     url.ok_or_else(|| err!(Invalid, "{name} must be an http:// or https:// URL, with no quotes"))
 }
 
