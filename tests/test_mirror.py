@@ -117,6 +117,20 @@ def test_a_file_is_checked_whole_before_anything_changes(tarnfs):
     assert commits(mount, "orders") == 0
 
 
+def test_a_schema_that_repeats_changes_nothing(tarnfs):
+    def wrapped(event, extra=""):
+        schema = {"type": "struct", "fields": [], "name": event["source"]["table"]}
+        text = json.dumps({"schema": schema, "payload": event}, separators=(",", ":"))
+        return f"{text[:-1]}{extra}}}\n"
+
+    mount = mirror(tarnfs)
+    stream = "".join(map(wrapped, [order(1, 1, 1), customer(2, 1), order(3, 2, 2), customer(4, 2)]))
+    assert "line 5" in refusal(mount / "_inbox", stream + wrapped(customer(5, 3), ",oops"))
+    (mount / "_inbox/a.jsonl").write_text(stream)
+    assert table(mount, "orders") == [(1, 1), (2, 2)]
+    assert table(mount, "customers") == [(1, "Ada"), (2, "Ada")]
+
+
 def test_only_a_route_that_names_its_table_merges_source_tables(tarnfs):
     mount = mirror(tarnfs, schema="CREATE TABLE public.customers (id int PRIMARY KEY, name text)")
     events = [customer(1, 1), debezium("customers", 2, {"id": 1}, None)]

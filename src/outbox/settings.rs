@@ -185,11 +185,6 @@ fn part(
             fields.push(needed);
         }
     }
-    let optional =
-        fields.iter().map(|it| Arc::new(NestedField { required: false, ..(**it).clone() }));
-    Ok(TablePart {
-        read: Arc::new(Schema::builder().with_fields(optional).build()?),
-        condition,
-        columns,
-    })
+
+    Ok(TablePart { read: tarnfs_table::all_optional(&fields)?, condition, columns })
 }

@@ -16,6 +16,7 @@ use tarnfs_base::env::Env;
 use tarnfs_base::error::{Context, Result, bail, contain_panic, err};
 use tarnfs_base::pipeline::{self, ResultStream};
 
+use super::debezium::SeenSchemas;
 use super::origin::{Connector, Producer};
 use super::{
     ChangeEvent, EventOrigin, EventReader, Origins, RecordKind, RowOperation, SourceTable,
@@ -142,8 +143,13 @@ impl<T: Ord + Clone> SplitStream<T> {
 
 fn reduce(text: TextChunk, records: &[JsonRecord], origins: &Origins) -> Result<ReducedEvents> {
     let (text, mut reduced) = (text.into_text()?, ReducedEvents::default());
+    let mut schemas = SeenSchemas::default();
     for record in records {
-        let (object, line) = (record.parse(&text)?, record.line);
+        let (json, line) = (record.within(&text)?, record.line);
+        let object = match schemas.recognize(json) {
+            Some(object) => object,
+            None => record.parse(&text).inspect(|object| schemas.add(json, object))?,
+        };
         let reader = EventReader { origins, table: None, line };
         let kind = reader.read(&object, &mut |origin, event| {
             // The events that follow a snapshot have positions, though its own may have none.

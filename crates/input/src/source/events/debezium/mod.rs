@@ -4,6 +4,7 @@
 //! Where the database's log has no value, Debezium sends one that stands in for it (`stand_ins`).
 
 mod decode;
+mod seen_schemas;
 mod stand_ins;
 mod temporal;
 
@@ -15,6 +16,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use tarnfs_base::error::{Result, bail};
 
 pub use self::decode::{ConnectSchema, decode};
+pub use self::seen_schemas::SeenSchemas;
 pub use self::stand_ins::{is_unavailable, is_zero, may_be_filler};
 
 use super::origin::{Connector, EventOrigin, Producer, SourceTable};
