@@ -190,7 +190,7 @@ class Shop:
         is_binary = pa.types.is_binary(column.type)
         if not self.tools:
             name = f"`{column.name}`" + " + 0" * pa.types.is_boolean(column.type)
-            return f"hex({name})" if is_binary else f"hex(cast({name} AS char))"
+            return f"hex(cast({name} AS {'binary' if is_binary else 'char'}))"
         name = f'"{column.name}"'
         text = (
             f"to_json({name})::text" if pa.types.is_list(column.type) else f"format('%s', {name})"

@@ -46,7 +46,7 @@ impl TierPolicy {
         let read = Properties::new(properties);
         // Months are as likely to be meant as minutes.
         let is_clear = |text: &str| {
-            !text.trim_end().strip_suffix('m').is_some_and(|it| it.trim().parse::<f64>().is_ok())
+            text.trim_end().strip_suffix('m').is_none_or(|it| it.trim().parse::<f64>().is_err())
         };
         read.get(TIER_AFTER, "a time like 90d or 3months", |text| is_clear(text).then_some(()))?;
         let (location, after) = (directory(&read, TIER_LOCATION)?, read.duration(TIER_AFTER)?);
