@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
@@ -115,6 +116,17 @@ def test_a_file_is_checked_whole_before_anything_changes(tarnfs):
         assert reason in refusal(mount / "_inbox", lines(*good, bad))
     assert sorted(os.listdir(mount / "ods")) == ["customers", "orders"]
     assert commits(mount, "orders") == 0
+
+
+def test_a_hudi_table_whose_creation_was_killed_is_finished(tarnfs):
+    mount = mirror(tarnfs)
+    tarnfs("create", "whole", "--columns=id int", "--key=id", "--format=hudi")
+    (decisions := tarnfs.directory / "wh/ods/fees/.hoodie/_tarnfs").mkdir(parents=True)
+    shutil.copy(tarnfs.directory / "whole/.hoodie/_tarnfs/1.json", decisions)
+    (tarnfs.directory / "tarnfs.toml").write_text(f'{ROUTES}format = "hudi"\n')
+    stream = lines(wal2json("fees", 1, id=("integer", 7)))
+    tarnfs("put", "wh", "-", "--config=tarnfs.toml", stdin=stream)
+    assert table(mount, "fees") == [(7,)]
 
 
 def test_a_schema_that_repeats_changes_nothing(tarnfs):

@@ -75,7 +75,9 @@ def load(mounted, dump, tables=OWN_TABLES):
 
 def check(shop, mounted, tables):
     for name in tables:
-        stored = pq.read_table(mounted / f"ods/{name}/current.parquet")
+        # Given a path, pyarrow opens it twice, and a compaction may come between.
+        file = (mounted / f"ods/{name}/current.parquet").read_bytes()
+        stored = pq.read_table(pa.BufferReader(file))
         stored = stored.drop_columns("_source_position")
         assert rows(stored) == shop.rows(SHARDS if name == "visits" else [name], stored.schema), (
             name
@@ -206,11 +208,12 @@ def reading_synced(mounted):
     (reader := threading.Thread(target=read)).start()
     try:
         yield
+        wait_for(lambda: seen.count([]) >= 10 or any(seen), "ten reads")
     finally:
         stop.set()
         reader.join()
     assert [it for it in seen if it] == []
-    assert seen.count([]) >= 10
+
     print(f"{seen.count([])} reads through _synced agreed")
 
 
@@ -223,7 +226,7 @@ def replay_with_kills(tarnfs, mounted, lines, dump, chance):
 
     sent, kills, took = 0, 0, 1.0
     while sent < len(lines):
-        end = min(len(lines), sent + chance.randrange(1, len(lines) // 15))
+        end = min(len(lines), sent + chance.randrange(1, len(lines) // 30))
         end += end < len(lines) and is_half(end)
         killer = threading.Timer(chance.random() * took, mounted.kill)
         if is_killed := chance.random() < 0.3:
@@ -236,7 +239,7 @@ def replay_with_kills(tarnfs, mounted, lines, dump, chance):
             killer.join()
             mounted, kills = mount(tarnfs), kills + 1
         elif chance.random() < 0.2:
-            sent = chance.randrange(max(0, sent - len(lines) // 8), sent + 1)
+            sent = chance.randrange(max(0, sent - len(lines) // 16), sent + 1)
             load(mounted, dump)
     assert kills > 0
     return mounted

@@ -80,7 +80,14 @@ pub fn create(
         CommitOutcome::Landed(first) => {
             first.apply(&env, &root).and_then(|()| first.mark_applied(&env, &root))?
         }
-        CommitOutcome::Lost => bail!(AlreadyExists, "{root} is already a table"),
+        CommitOutcome::Lost => {
+            // Whoever came first may have died before the directory became a table.
+            let first = LastDecision::read(&env, &root)?;
+            if first.number == 1 && !first.is_applied {
+                first.apply(&env, &root).and_then(|()| first.mark_applied(&env, &root))?;
+            }
+            bail!(AlreadyExists, "{root} is already a table")
+        }
         CommitOutcome::Unknown(error) => return Err(error),
     }
     crate::open(env, root, write_files)
