@@ -89,7 +89,9 @@ impl StreamPart {
     }
 
     pub fn create(&self, warehouse: &Warehouse, definition: &Definition) -> Result<()> {
-        match definition.create(warehouse.env().clone(), warehouse.catalog(), &self.path) {
+        let created = definition.create(warehouse.env().clone(), warehouse.catalog(), &self.path);
+        warehouse.forget_namespace(&self.path);
+        match created {
             // Another process that mirrors the same stream has made it.
             Err(error)
                 if error.kind() == ErrorKind::AlreadyExists && self.table(warehouse).is_ok() =>

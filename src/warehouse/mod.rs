@@ -137,6 +137,14 @@ impl Warehouse {
         Ok(found)
     }
 
+    /// Has the next look-up ask the catalog, once a plain directory may have become a table.
+    pub fn forget_namespace(&self, path: &[String]) {
+        let mut known = self.known.lock();
+        if matches!(known.get(path), Some((WarehouseEntry::Namespace, _))) {
+            known.remove(path);
+        }
+    }
+
     fn look_up(&self, path: &[String]) -> Result<Option<WarehouseEntry>> {
         let known = self.known.lock().get(path).cloned();
         match known.clone() {
