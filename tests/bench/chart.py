@@ -4,7 +4,7 @@ from html import escape
 from pathlib import Path
 
 DOCS = Path(__file__).parents[2] / "docs/operate"
-LEFT, ROW, TOP, PER_RATIO = 310, 24, 34, 170
+LEFT, ROW, TOP, PER_RATIO = 370, 24, 34, 170
 
 
 def rows() -> list[tuple[str, float, float]]:
