@@ -5,13 +5,14 @@ import json
 import urllib.request
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+from harness.product import wait_for
 from harness.readers import rows
 
 from engines.install import installed
@@ -25,6 +26,10 @@ class QueryError(Exception):
     pass
 
 
+class NoWorkerError(QueryError):
+    """The statement did not start, because the scheduler knows of no node with its catalog."""
+
+
 @dataclass
 class Coordinator:
     engine: str
@@ -33,7 +38,20 @@ class Coordinator:
     rows_read: int = 0
 
     def query(self, sql: str, session: str = "") -> list[tuple[Any, ...]]:
-        """Runs one statement in the catalog `hive`."""
+        """Runs one statement in the catalog `hive`.
+
+        The scheduler learns of its own node some seconds after the server has started, and can lose
+        sight of it again on a busy machine.
+        """
+
+        def attempt() -> list[list[tuple[Any, ...]]]:
+            with suppress(NoWorkerError):
+                return [self._send(sql, session)]
+            return []
+
+        return wait_for(attempt, f"{self.engine} to have a worker", seconds=120)[0]
+
+    def _send(self, sql: str, session: str) -> list[tuple[Any, ...]]:
         settings = {"User": "test", "Catalog": "hive", "Time-Zone": "UTC", "Session": session}
         headers = {f"X-{self.engine.title()}-{k}": v for k, v in settings.items() if v}
         headers["X-Trino-Client-Capabilities"] = "PARAMETRIC_DATETIME"
@@ -43,7 +61,9 @@ class Coordinator:
             with urllib.request.urlopen(request, timeout=300) as response:
                 page = json.load(response)
             if "error" in page:
-                raise QueryError(f"{page['error']['message']}\nin: {sql}")
+                has_none = page["error"]["errorName"] == "NO_NODES_AVAILABLE"
+                failure = NoWorkerError if has_none else QueryError
+                raise failure(f"{page['error']['message']}\nin: {sql}")
             found += map(tuple, page.get("data", []))
             if "nextUri" not in page:
                 self.rows_read = page["stats"]["processedRows"]
