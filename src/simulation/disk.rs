@@ -159,5 +159,6 @@ fn object(location: &Location, file: &SimulatedFile) -> ObjectInfo {
         location: location.clone(),
         size: file.bytes.len() as u64,
         modified_ms: file.modified_ms,
+        etag: None,
     }
 }

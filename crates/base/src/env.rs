@@ -89,8 +89,7 @@ impl Env {
     /// so that it takes no memory of ours.
     pub fn whole_file(&self, file: &ObjectInfo) -> Result<Bytes> {
         const HELD_BYTES: u64 = 8 << 20;
-        let ObjectInfo { location, size, modified_ms } = file;
-        let key = format!("{location} ({size} bytes at {modified_ms})");
+        let (ObjectInfo { location, size, .. }, key) = (file, file.id());
         let read =
             |start: u64| self.store.get_range(location, start..(start + HELD_BYTES).min(*size));
         if *size > HELD_BYTES {

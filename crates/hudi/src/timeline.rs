@@ -172,8 +172,12 @@ impl Timeline {
 
     /// Reads only the names of a timeline's files, which on a disk is much quicker than a listing.
     pub fn of_names(env: &Env, directory: &Location) -> Result<Self> {
-        let file =
-            |name: String| ObjectInfo { location: directory.join(&name), size: 0, modified_ms: 0 };
+        let file = |name: String| ObjectInfo {
+            location: directory.join(&name),
+            size: 0,
+            modified_ms: 0,
+            etag: None,
+        };
         Ok(Self::new(env.store.names(directory)?.into_iter().map(file).collect()))
     }
 
@@ -287,7 +291,8 @@ mod tests {
 
     fn timeline(names: &str) -> Timeline {
         let location = |name| Location::parse("/t").unwrap().join(name);
-        let object = |name| ObjectInfo { location: location(name), size: 1, modified_ms: 0 };
+        let object =
+            |name| ObjectInfo { location: location(name), size: 1, modified_ms: 0, etag: None };
         Timeline::new(names.split(' ').map(object).collect())
     }
 

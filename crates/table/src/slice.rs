@@ -97,7 +97,7 @@ impl ForeignFile {
         /// A stripe or a block as it is decoded, and a row group as it is encoded.
         const BYTES_PER_STORED_BYTE: u64 = 32;
         let stored = self.stored(env)?;
-        let ObjectInfo { location, size, modified_ms } = &*stored;
+        let ObjectInfo { location, size, modified_ms, .. } = &*stored;
         let version = env!("CARGO_PKG_VERSION");
         let key = format!("{location}\0({size} bytes at {modified_ms}, converted by {version})");
         let file = env.cache.file(&key, |out| {

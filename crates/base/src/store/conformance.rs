@@ -33,6 +33,22 @@ fn reads_give_the_bytes_asked_for() {
 }
 
 #[test]
+fn a_file_that_is_replaced_within_a_second_has_a_new_id() {
+    with_store(|store, root| {
+        let file = root.join("checkpoint");
+        let ids: std::collections::HashSet<_> = ["a", "b", "c"]
+            .map(|content| {
+                // A disk's clock moves in steps of up to 10 ms.
+                std::thread::sleep(std::time::Duration::from_millis(20));
+                store.put(&file, content.into()).unwrap();
+                store.head(&file).unwrap().id()
+            })
+            .into();
+        assert_eq!(ids.len(), 3);
+    });
+}
+
+#[test]
 fn what_is_absent_is_not_found_or_empty() {
     with_store(|store, root| {
         store.put(&root.join("directory/file"), Bytes::new()).unwrap();

@@ -220,7 +220,7 @@ fn if_present<T>(result: io::Result<T>) -> Result<Option<T>> {
 fn object(location: Location, metadata: &Metadata) -> ObjectInfo {
     let modified_ms =
         metadata.mtime().saturating_mul(1000).saturating_add(metadata.mtime_nsec() / 1_000_000);
-    ObjectInfo { location, size: metadata.len(), modified_ms }
+    ObjectInfo { location, size: metadata.len(), modified_ms, etag: None }
 }
 
 fn path(location: &Location) -> &Path {

@@ -40,6 +40,18 @@ pub struct ObjectInfo {
     pub location: Location,
     pub size: u64,
     pub modified_ms: i64,
+    /// An object store's mark of the content. Its times are whole seconds, so they cannot tell a
+    /// file from another of the same size that has just replaced it.
+    pub etag: Option<String>,
+}
+
+impl ObjectInfo {
+    /// Tells a file from any other that has had its name, for use in the key of what is cached.
+    pub fn id(&self) -> String {
+        let Self { location, size, modified_ms, etag } = self;
+        let etag = etag.as_deref().unwrap_or_default();
+        format!("{location} ({size} bytes at {modified_ms}){etag}")
+    }
 }
 
 /// One directory's entries, each kind sorted by name.

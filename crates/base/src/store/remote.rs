@@ -228,5 +228,6 @@ fn distinct(mut files: Vec<ObjectInfo>) -> Vec<ObjectInfo> {
 
 fn object(near: &Location, meta: &ObjectMeta) -> ObjectInfo {
     let location = near.root().join(meta.location.as_ref());
-    ObjectInfo { location, size: meta.size, modified_ms: meta.last_modified.timestamp_millis() }
+    let modified_ms = meta.last_modified.timestamp_millis();
+    ObjectInfo { location, size: meta.size, modified_ms, etag: meta.e_tag.clone() }
 }

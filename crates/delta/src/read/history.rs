@@ -157,8 +157,12 @@ impl DeltaVersion {
 
     /// Tells it from the same version of an earlier table at the same location.
     pub fn id(&self) -> String {
-        let ObjectInfo { location, size, modified_ms } = &self.file;
-        format!("{location}\0{size}\0{modified_ms}\0{:?}", self.transaction_id)
+        format!("{}\0{:?}", self.file.id(), self.transaction_id)
+    }
+
+    /// Whether the log still has its commit, and not only its checkpoint.
+    pub fn has_commit(&self) -> bool {
+        self.file.location.name() == format!("{:020}.json", self.number)
     }
 
     /// Whether every view of the version before it is still there. Reading one commit costs far
@@ -250,7 +254,7 @@ fn commit_info(env: &Env, file: &ObjectInfo) -> Result<CommitInfo> {
         }
         Ok(Bytes::from(found.map(|(_, line)| line).unwrap_or_default()))
     };
-    let key = format!("delta commit\0{}\0{}\0{}", file.location, file.size, file.modified_ms);
+    let key = format!("delta commit\0{}", file.id());
     let line = if file.location.local().is_some() { fetch() } else { env.cache.block(&key, fetch) };
     Ok(find(&line?).map(|(info, _)| info).unwrap_or_default())
 }
@@ -273,7 +277,7 @@ mod tests {
         ] {
             let object = |name| {
                 let location = Location::parse(&format!("/log/{:019}{name}", 0)).unwrap();
-                ObjectInfo { location, size: 1, modified_ms: 0 }
+                ObjectInfo { location, size: 1, modified_ms: 0, etag: None }
             };
             let found = retained(names.split(' ').map(object).collect());
             let numbers = found.map(|found| found.into_iter().map(|(number, _)| number).collect());

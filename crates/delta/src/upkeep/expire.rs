@@ -152,8 +152,7 @@ impl DeltaTable {
             needed.extend(noted.into_iter().flat_map(|at| self.remembered_files(at)));
         }
         let later = first..self.versions.len();
-        let is_commit =
-            |place: &usize| self.versions[*place].file.location.name().ends_with(".json");
+        let is_commit = |place: &usize| self.versions[*place].has_commit();
         let commits: Vec<Arc<_>> =
             self.commits(later.clone().filter(is_chosen).filter(is_commit))?;
         for file in

@@ -14,7 +14,7 @@ use tarnfs_table::{Proceed, WriteBase, tags};
 use super::expire::VACUUM;
 use super::orphans::stored_files;
 use crate::DeltaTable;
-use crate::read::history::{commit_file, number_of};
+use crate::read::history::number_of;
 use crate::write::{DeltaHead, NewCommit, write_first_checkpoint};
 
 pub fn erase(
@@ -105,9 +105,7 @@ impl DeltaTable {
 
     /// The files that the log's commits have removed, and those of its change feed.
     fn files_ever_named(&self) -> Result<BTreeSet<Location>> {
-        let is_commit = |at: &usize| {
-            self.versions[*at].file.location == commit_file(self.root(), self.versions[*at].number)
-        };
+        let is_commit = |at: &usize| self.versions[*at].has_commit();
         let mut named = BTreeSet::new();
         for commit in self.commits((0..self.versions.len()).filter(is_commit))? {
             for file in commit.removed.iter().chain(&commit.change_files) {

@@ -30,9 +30,8 @@ impl DeltaTable {
     pub(super) fn check_movable(&self, to: &Location) -> Result<()> {
         self.check_sole_format()?;
         for place in 0..self.versions.len() {
-            let is_commit = self.versions[place].file.location.name().ends_with(".json");
             // Any later version has the first one's files, and those that commits have added.
-            let named: Result<Vec<_>> = if place == 0 || !is_commit {
+            let named: Result<Vec<_>> = if place == 0 || !self.versions[place].has_commit() {
                 self.files_at(place)?.files.iter().map(|file| file.add.stored_files(to)).collect()
             } else {
                 let commits = self.commits(place..place + 1)?;

@@ -38,7 +38,12 @@ impl Log {
 
     pub fn bytes(&self, env: &Env) -> Result<Bytes> {
         let FileStamp { size, modified_ms } = self.stamp;
-        env.whole_file(&ObjectInfo { location: self.location.clone(), size, modified_ms })
+        env.whole_file(&ObjectInfo {
+            location: self.location.clone(),
+            size,
+            modified_ms,
+            etag: None,
+        })
     }
 }
 

@@ -55,8 +55,12 @@ impl FakeBucket {
             bail!(AlreadyExists, "exists");
         }
         let modified_ms = files.values().map(|(_, file)| file.modified_ms).max().unwrap_or(0) + 1;
-        let object =
-            ObjectInfo { location: location.clone(), size: bytes.len() as u64, modified_ms };
+        let object = ObjectInfo {
+            location: location.clone(),
+            size: bytes.len() as u64,
+            modified_ms,
+            etag: None,
+        };
         files.insert(location.clone(), (bytes, object));
         Ok(())
     }

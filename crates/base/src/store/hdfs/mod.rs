@@ -244,5 +244,6 @@ fn object(near: &Location, status: &FileStatus) -> ObjectInfo {
         location: near.root().join(&status.path),
         size: status.length as u64,
         modified_ms: status.modification_time as i64,
+        etag: None,
     }
 }
