@@ -18,13 +18,13 @@ from engines.process import QUICK_JVM
 ICEBERG_EXTENSIONS = "org.apache.iceberg.spark.extensions.IcebergSparkSessionExtensions"
 
 
-def iceberg_catalog(kind: str, uri: str) -> dict[str, str]:
+def iceberg_catalog(kind: str, place: str | Path) -> dict[str, str]:
     """The settings for a catalog called `lake`, which sees other writers' commits at once."""
     return {
         "spark.sql.extensions": ICEBERG_EXTENSIONS,
         "spark.sql.catalog.lake": "org.apache.iceberg.spark.SparkCatalog",
         "spark.sql.catalog.lake.type": kind,
-        "spark.sql.catalog.lake.uri": uri,
+        f"spark.sql.catalog.lake.{'warehouse' if kind == 'hadoop' else 'uri'}": str(place),
         "spark.sql.catalog.lake.cache-enabled": "false",
     }
 

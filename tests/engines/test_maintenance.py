@@ -9,7 +9,7 @@ import pytest
 import released
 from harness.tables import Table
 
-from engines.spark import ICEBERG_EXTENSIONS, session
+from engines.spark import iceberg_catalog, session
 
 NUMBERS = count()
 KEYS = range(1, 13)
@@ -22,14 +22,7 @@ def lake(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def spark(tmp_path_factory, lake):
-    settings = {
-        "spark.sql.extensions": ICEBERG_EXTENSIONS,
-        "spark.sql.adaptive.enabled": "false",
-        "spark.sql.catalog.lake": "org.apache.iceberg.spark.SparkCatalog",
-        "spark.sql.catalog.lake.type": "hadoop",
-        "spark.sql.catalog.lake.warehouse": str(lake),
-        "spark.sql.catalog.lake.cache-enabled": "false",
-    }
+    settings = iceberg_catalog("hadoop", lake) | {"spark.sql.adaptive.enabled": "false"}
     with session(tmp_path_factory.mktemp("spark"), ["spark-iceberg"], settings) as spark:
         yield spark
 

@@ -8,7 +8,7 @@ import pytest
 from harness.readers import read_views, rows
 from harness.tables import Table
 
-from engines.spark import ICEBERG_EXTENSIONS, collect, session
+from engines.spark import collect, iceberg_catalog, session
 
 NUMBERS = count()
 VALUES = """
@@ -31,15 +31,9 @@ def lake(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def spark(tmp_path_factory, lake):
-    settings = {
-        "spark.sql.extensions": ICEBERG_EXTENSIONS,
-        "spark.sql.catalog.lake": "org.apache.iceberg.spark.SparkCatalog",
-        "spark.sql.catalog.lake.type": "hadoop",
-        "spark.sql.catalog.lake.warehouse": str(lake),
-        "spark.sql.catalog.lake.cache-enabled": "false",
-    }
+
     home = tmp_path_factory.mktemp("spark")
-    with session(home, ["spark-iceberg"], settings) as spark:
+    with session(home, ["spark-iceberg"], iceberg_catalog("hadoop", lake)) as spark:
         yield spark
 
 

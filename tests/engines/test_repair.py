@@ -8,7 +8,7 @@ from harness.tables import Table
 from harness.traces import beneath, holding
 
 from engines.hudi_jobs import check_snapshot, job
-from engines.spark import ICEBERG_EXTENSIONS, collect, session
+from engines.spark import collect, iceberg_catalog, session
 from engines.worker import spark_worker, values
 
 SECRET = "zSECRET"
@@ -46,14 +46,7 @@ def merge(name, source):
 
 
 def test_iceberg(tarnfs, tmp_path, warehouse):
-    settings = {
-        "spark.sql.extensions": ICEBERG_EXTENSIONS,
-        "spark.sql.catalog.lake": "org.apache.iceberg.spark.SparkCatalog",
-        "spark.sql.catalog.lake.type": "hadoop",
-        "spark.sql.catalog.lake.warehouse": str(warehouse),
-        "spark.sql.catalog.lake.cache-enabled": "false",
-    }
-    with session(tmp_path, ["spark-iceberg"], settings) as spark:
+    with session(tmp_path, ["spark-iceberg"], iceberg_catalog("hadoop", warehouse)) as spark:
         for version in (2, 3):
             old, new = f"lake.db.old{version}", f"lake.db.new{version}"
             spark.sql(
