@@ -280,6 +280,18 @@ def test_a_race_or_a_lost_reply_in_glue_commits_each_drop_once(tarnfs, lake, glu
     assert glue.pyiceberg().list_tables("race") == [("race", "moved")]
 
 
+def test_a_new_table_in_glue_keeps_out_of_a_renamed_one_s_directory(tarnfs, lake, glue):
+    catalog = ["--catalog", "glue://", "--warehouse", lake]
+    tarnfs("create", "reuse.t", *catalog, "--columns", "n int")
+    tarnfs("put", "reuse.t", *catalog, "-", stdin="n\n1\n")
+    tarnfs("rename", "reuse.t", "old", *catalog)
+    tarnfs("create", "reuse.t", *catalog, "--columns", "n int")
+    old, new = (glue.pyiceberg().load_table(f"reuse.{name}") for name in ("old", "t"))
+    assert new.location() != old.location()
+    tarnfs("drop", "reuse.t", *catalog, "--purge", "--yes")
+    assert old.refresh().scan().to_arrow()["n"].to_pylist() == [1]
+
+
 def test_glue_shows_each_format_and_drops_keep_or_purge(tarnfs, moto, lake, glue):
     catalog = ["--catalog", "glue://123456789012", "--warehouse", lake]
     orders = Orders(tarnfs, "all.orders", *catalog)

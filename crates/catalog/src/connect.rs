@@ -71,6 +71,21 @@ impl AllowedRoots {
         }
         Ok(location)
     }
+
+    /// Chooses a new table's directory in its database's. A table that was renamed or dropped keeps
+    /// its directory, and two tables in one would take each other's files for orphans.
+    pub fn free_directory(&self, home: &str, name: &str) -> Result<String> {
+        let directory = format!("{}/{name}", home.trim_end_matches('/'));
+        if self.is_empty(&self.admit(&directory)?)? {
+            return Ok(directory);
+        }
+        Ok(format!("{directory}-{}", self.env.clock.uuid().simple()))
+    }
+
+    pub fn is_empty(&self, directory: &Location) -> Result<bool> {
+        let listing = self.env.store.list(directory)?;
+        Ok(listing.files.is_empty() && listing.directories.is_empty())
+    }
 }
 
 /// Whether a catalog's name for something can also be a directory's.

@@ -108,7 +108,9 @@ impl Catalog for GlueCatalog {
         let home = self.prepare(database, name)?.ok_or_else(|| {
             err!(Invalid, "the database {database} has no location; give one with --warehouse")
         })?;
-        creation.location.get_or_insert(format!("{}/{name}", home.trim_end_matches('/')));
+        if creation.location.is_none() {
+            creation.location = Some(self.roots.free_directory(&home, name)?);
+        }
         let table = self.table(database, name);
         table.create(creation)?;
         Ok(Arc::new(table))

@@ -82,11 +82,6 @@ impl MetastoreCatalog {
         })
     }
 
-    fn is_empty(&self, directory: &Location) -> Result<bool> {
-        let listing = self.roots.env.store.list(directory)?;
-        Ok(listing.files.is_empty() && listing.directories.is_empty())
-    }
-
     /// The location of a database, which is created if need be.
     fn home_of(&self, database: &str) -> Result<String> {
         let suggested = self
@@ -139,13 +134,10 @@ impl Catalog for MetastoreCatalog {
         mut creation: TableCreation,
     ) -> Result<Arc<dyn MetadataPointer>> {
         let (database, name) = new_name(path)?;
-        let mut directory = format!("{}/{name}", self.home_of(database)?);
-        // A table that was renamed or dropped keeps its directory, and two tables in one would
-        // take each other's files for orphans.
-        if creation.location.is_none() && !self.is_empty(&self.roots.admit(&directory)?)? {
-            directory = format!("{directory}-{}", self.roots.env.clock.uuid().simple());
+        let home = self.home_of(database)?;
+        if creation.location.is_none() {
+            creation.location = Some(self.roots.free_directory(&home, name)?);
         }
-        creation.location.get_or_insert(directory);
         let table = self.table(database, name);
         table.create(creation)?;
         Ok(Arc::new(table))
@@ -157,7 +149,7 @@ impl Catalog for MetastoreCatalog {
             bail!(AlreadyExists, "{database}.{name} already exists");
         }
         let directory = self.roots.admit(&format!("{}/{name}", self.home_of(database)?))?;
-        if !self.is_empty(&directory)? {
+        if !self.roots.is_empty(&directory)? {
             bail!(AlreadyExists, "{directory} is not empty");
         }
         Ok(directory)
