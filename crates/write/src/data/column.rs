@@ -4,14 +4,14 @@
 //! at a time through levels, statistics and a hash table. With the whole chunk at hand, each of
 //! those is one tight pass, and a dictionary that will not pay is abandoned before any page uses it.
 
-use std::hash::Hash;
+use std::hash::{Hash, Hasher};
 
 use arrow::array::{Array, ArrayRef, ArrowPrimitiveType, AsArray, NullBufferBuilder};
 use arrow::buffer::NullBuffer;
 use arrow::datatypes::{
-    ByteArrayType, DataType, Date32Type, Decimal128Type, Float32Type, Float64Type, Int32Type,
-    Int64Type, LargeBinaryType, Time64MicrosecondType, TimeUnit, TimestampMicrosecondType,
-    TimestampNanosecondType, Utf8Type,
+    ArrowNativeType, ByteArrayType, DataType, Date32Type, Decimal128Type, Float32Type, Float64Type,
+    Int32Type, Int64Type, LargeBinaryType, Time64MicrosecondType, TimeUnit,
+    TimestampMicrosecondType, TimestampNanosecondType, Utf8Type,
 };
 
 use parquet::basic::Type as Physical;
@@ -72,6 +72,10 @@ struct Dictionary<V> {
 }
 
 trait PlainValue: Copy + Ord + Hash {
+    fn is_below(self, other: Self) -> bool {
+        self < other
+    }
+
     fn plain_len(self) -> usize;
     fn put_plain(values: &[Self], out: &mut Vec<u8>);
 }
@@ -93,11 +97,18 @@ macro_rules! integer_value {
 integer_value!(i32, i64);
 
 impl PlainValue for &[u8] {
+    /// Most text differs from a bound in its first byte, which spares a call.
+    #[inline]
+    fn is_below(self, other: Self) -> bool {
+        self.first().cmp(&other.first()).then_with(|| self.cmp(other)).is_lt()
+    }
+
     fn plain_len(self) -> usize {
         size_of::<u32>() + self.len()
     }
 
     fn put_plain(values: &[Self], out: &mut Vec<u8>) {
+        out.reserve(values.iter().map(|value| value.plain_len()).sum());
         for value in values {
             out.extend((value.len() as u32).to_le_bytes());
             out.extend_from_slice(value);
@@ -160,12 +171,14 @@ fn float_bounds(values: impl Iterator<Item = f64>) -> Option<(f64, f64)> {
 
 fn text<T: ByteArrayType>(column: &PageDestination, arrays: &[&ArrayRef]) -> Result<EncodedChunk> {
     let chunk = ChunkValues::gather(arrays, |array, values: &mut Vec<&[u8]>| {
-        values.extend(array.as_bytes::<T>().iter().flatten().map(AsRef::<[u8]>::as_ref));
+        let array = array.as_bytes::<T>();
+        if array.null_count() > 0 {
+            return values.extend(array.iter().flatten().map(AsRef::<[u8]>::as_ref));
+        }
+        let (bytes, ends) = (array.value_data(), array.value_offsets().windows(2));
+        values.extend(ends.map(|ends| &bytes[ends[0].as_usize()..ends[1].as_usize()]));
     });
-    let mut known = hashbrown::HashMap::new();
-    let dictionary = Dictionary::build(&chunk.values, |value, next| {
-        *known.entry(TextKey::of(value)).or_insert(next)
-    });
+    let dictionary = Dictionary::hashed_by(&chunk.values, TextKey::of);
     let exact = bounds(dictionary.as_ref().map_or(&chunk.values, |dictionary| &dictionary.entries));
     let cut = exact.and_then(|(min, max)| Some((lower_bound(min), upper_bound(max)?)));
     let (min_is_exact, max_is_exact) = exact
@@ -179,7 +192,7 @@ fn text<T: ByteArrayType>(column: &PageDestination, arrays: &[&ArrayRef]) -> Res
 }
 
 /// Text as a dictionary's key. Most is short, and is then compared in registers, with no call.
-#[derive(PartialEq, Eq, Hash)]
+#[derive(PartialEq, Eq)]
 struct TextKey<'a> {
     /// The length, and bytes from each end, which overlap if they must.
     ends: (usize, u64, u64),
@@ -195,6 +208,16 @@ impl<'a> TextKey<'a> {
             None => (text.iter().fold(0, |all, byte| all << 8 | u64::from(*byte)), 0),
         };
         Self { ends: (len, first, last), middle: (len > 16).then(|| &text[8..len - 8]) }
+    }
+}
+
+impl Hash for TextKey<'_> {
+    #[inline]
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        let (len, first, last) = self.ends;
+        state.write_u64(first);
+        state.write_u64(last ^ len as u64);
+        self.middle.into_iter().for_each(|middle| state.write(middle));
     }
 }
 
@@ -215,7 +238,16 @@ fn upper_bound(max: &[u8]) -> Option<Vec<u8>> {
 
 fn bounds<V: PlainValue>(values: &[V]) -> Option<(V, V)> {
     let first = *values.first()?;
-    Some(values.iter().fold((first, first), |(min, max), value| (min.min(*value), max.max(*value))))
+    let (mut min, mut max) = (first, first);
+    // New bounds are rare, so these branches are predicted, and no value waits for the one before.
+    for value in values {
+        if value.is_below(min) {
+            min = *value;
+        } else if max.is_below(*value) {
+            max = *value;
+        }
+    }
+    Some((min, max))
 }
 
 impl<V> ChunkValues<V> {
@@ -312,13 +344,25 @@ impl<V: PlainValue> ChunkValues<V> {
 
 impl<V: PlainValue> Dictionary<V> {
     fn hashed(values: &[V]) -> Option<Self> {
-        let mut known = hashbrown::HashMap::new();
-        Self::build(values, |value, next| *known.entry(value).or_insert(next))
+        Self::hashed_by(values, |value| value)
+    }
+
+    fn hashed_by<K: Hash + Eq>(values: &[V], key: impl Fn(V) -> K) -> Option<Self> {
+        let mut known = hashbrown::HashMap::with_capacity(Self::most_entries(values) + 1);
+        // Nearly every value is known already, and finding one is quicker than making an entry.
+        Self::build(values, |value, next| match known.get(&key(value)) {
+            Some(index) => *index,
+            None => *known.entry(key(value)).or_insert(next),
+        })
+    }
+
+    fn most_entries(values: &[V]) -> usize {
+        (values.len() / MIN_REPEATS).min(u16::MAX as usize - 1)
     }
 
     /// `index` gives a value's index, and gives it the next one if it is new.
     fn build(values: &[V], mut index: impl FnMut(V, u16) -> u16) -> Option<Self> {
-        let most = (values.len() / MIN_REPEATS).min(u16::MAX as usize - 1);
+        let most = Self::most_entries(values);
         let (mut entries, mut indexes, mut bytes) = (Vec::new(), vec![0; values.len()], 0);
         for (value, slot) in values.iter().zip(&mut indexes) {
             *slot = index(*value, entries.len() as u16);

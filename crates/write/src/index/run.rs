@@ -158,7 +158,8 @@ pub fn search_block(
             continue;
         }
         key.clear();
-        key.extend(keys.value(among.start)[..shared].iter().chain(rest));
+        key.extend_from_slice(&keys.value(among.start)[..shared]);
+        key.extend_from_slice(rest);
         among.start = gallop(among.start, among.end, |row| keys.value(row) < &key[..]);
         if among.is_empty() {
             break;
@@ -171,13 +172,23 @@ pub fn search_block(
     Ok(())
 }
 
+/// Neighbouring keys share most of their bytes, so they are compared eight at a time.
+#[inline]
 fn shared_prefix(a: &[u8], b: &[u8]) -> usize {
-    a.iter().zip(b).take_while(|(a, b)| a == b).count()
+    let words = a.as_chunks::<8>().0.iter().zip(b.as_chunks::<8>().0);
+    let whole = 8 * words.take_while(|(a, b)| a == b).count();
+    whole + a[whole..].iter().zip(&b[whole..]).take_while(|(a, b)| a == b).count()
 }
 
+#[inline]
 fn put_bytes(out: &mut Vec<u8>, bytes: &[u8]) {
     varint::put(out, bytes.len() as u64);
-    out.extend_from_slice(bytes);
+    // Most values are empty, and most keys differ in one last byte. A call to copy those costs more.
+    match bytes {
+        [] => {}
+        [only] => out.push(*only),
+        _ => out.extend_from_slice(bytes),
+    }
 }
 
 fn number(from: &mut &[u8]) -> Result<u64> {
