@@ -259,19 +259,29 @@ def test_branches_and_tags_are_links_and_only_main_is_current(tarnfs, warehouse)
     assert refs["trial"] == table.refs()["trial"] and refs["audited"] == table.refs()["audited"]
 
 
+POSITIONS = pa.schema(
+    pa.field(name, of, False, {"PARQUET:field_id": str(number)})
+    for name, of, number in [
+        ("file_path", pa.string(), 2147483546),
+        ("pos", pa.int64(), 2147483545),
+    ]
+)
+
+
+def test_position_deletes_apply_out_of_order_and_repeated(tarnfs, warehouse):
+    table = writer.create(warehouse / "t", SCHEMA)
+    append(table, [row(key) for key in range(6)])
+    [path] = (task.file.file_path for task in table.scan().plan_files())
+    writer.add_deletes(table, pa.table([[path] * 5, [2, 4, 4, 0, 3]], schema=POSITIONS))
+    assert ids(tarnfs.mount(warehouse) / "t/current") == [1, 5]
+
+
 def test_equality_and_shared_position_deletes_apply_and_take_upserts(tarnfs, warehouse):
     table = writer.create(warehouse / "t", SCHEMA)
     append(table, [row(1), row(2), row(3, note=None), row(4)])
     append(table, [row(5), row(6)])
     paths = sorted(task.file.file_path for task in table.scan().plan_files())
-    positions = pa.schema(
-        pa.field(name, of, False, {"PARQUET:field_id": str(number)})
-        for name, of, number in [
-            ("file_path", pa.string(), 2147483546),
-            ("pos", pa.int64(), 2147483545),
-        ]
-    )
-    writer.add_deletes(table, pa.table([paths, [0, 0]], schema=positions))
+    writer.add_deletes(table, pa.table([paths, [0, 0]], schema=POSITIONS))
     for field_id, name, value in [(1, "id", 2), (3, "note", None)]:
         column = pa.schema([table.schema().as_arrow().field(name)])
         writer.add_deletes(table, pa.table([[value]], schema=column), [field_id])

@@ -150,11 +150,14 @@ pub(crate) fn read_positions(env: &Arc<Env>, delete: &FileEntry) -> Result<Posit
             columns.ok_or_else(|| err!(Corrupt, "is not a position delete file"))?;
         for run in arrow::compute::partition(&batch.columns()[..1])?.ranges() {
             let rows = found.entry(paths.value(run.start).to_owned()).or_default();
-            for position in &positions.values()[run] {
-                let Ok(position) = u64::try_from(*position) else {
-                    bail!(Corrupt, "deletes the position {position}");
-                };
-                rows.insert(position);
+            let positions = &positions.values()[run];
+            if let Some(position) = positions.iter().find(|position| **position < 0) {
+                bail!(Corrupt, "deletes the position {position}");
+            }
+            // The specification has them sorted, and appending is far quicker than inserting.
+            let unsigned = || positions.iter().map(|position| position.cast_unsigned());
+            if rows.append(unsigned()).is_err() {
+                rows.extend(unsigned());
             }
         }
     }
