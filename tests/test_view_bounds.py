@@ -68,6 +68,15 @@ def test_one_key_is_found_by_merging_one_row_group(tarnfs):
     assert mount.metric("view_merged_bytes_total") < 2 * 8 * GROUP
 
 
+@pytest.mark.parametrize("table_format", ["iceberg", "delta"])
+def test_a_file_with_no_dead_rows_is_copied_though_its_key_is_required(tarnfs, table_format):
+    load(tarnfs, 1, f"--format={table_format}")
+    assert "id" in tarnfs.fails("put", "t", "-", stdin="id,name\n,none\n")
+    mount = tarnfs.mount("t", "--no-maintenance")
+    assert pq.read_table(largest_view(mount / "current")).num_rows == GROUP
+    assert mount.metric("view_merged_bytes_total") == 0
+
+
 def test_neighbouring_dead_rows_make_room_for_one_row_group(tarnfs):
     load(tarnfs, 6)
     mount = tarnfs.mount("t", "--no-maintenance", "--refresh=0s")

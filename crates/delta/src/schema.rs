@@ -31,7 +31,8 @@ pub struct DeltaColumns {
     pub schema: SchemaRef,
     /// The same columns as the table declares them: required or not, and with their comments.
     pub declared: SchemaRef,
-    /// The same again under the names and ids that they have in files.
+    /// The same again under the names and ids that they have in files. All are optional there, as
+    /// in Spark's files, so that a view can copy them.
     pub stored: SchemaRef,
     /// The stored type of each `byte` and `short`, by its id in `stored`.
     pub narrow: HashMap<i32, arrow::datatypes::DataType>,
@@ -207,7 +208,7 @@ impl DeltaSchemaConverter {
     }
 
     fn is_required(&self, is_nullable: bool) -> bool {
-        !is_nullable && self.spelling != Spelling::Shown
+        !is_nullable && self.spelling == Spelling::Declared
     }
 
     fn part(
