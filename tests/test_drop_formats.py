@@ -343,6 +343,18 @@ def test_a_guessed_type_is_printed_and_checked_until_it_is_confirmed(
     assert current(mount / "t") == rows([dict(id=2, code=10020, city=None)])
 
 
+@pytest.mark.parametrize("kind", ["hudi", "delta"])
+def test_a_guessed_type_is_confirmed_in_the_other_formats(tarnfs, warehouse, mount, tmp_path, kind):
+    (tmp_path / "a.csv").write_text("id,zip\n1,10115\n")
+    tarnfs("create", warehouse / "t", "--like", "a.csv", "--key", "id", "--format", kind)
+    later = "id,zip\n2,010020\n"
+    assert 'column zip: "010020" would change' in refusal(mount / "t", "b.csv", later)
+    tarnfs("alter", mount / "t", "widen-column", "zip", "bigint")
+    drop(mount / "t", "b.csv", later)
+    assert current(mount / "t") == rows([dict(id=2, zip=10020)])
+    assert 'column id: "03" would change' in refusal(mount / "t", "c.csv", "id,zip\n03,1\n")
+
+
 def test_a_formula_with_no_saved_result_is_refused(create, tmp_path):
     with_openpyxl(pa.table({"id": [1], "v": ["=1+1"]}), tmp_path / "a.xlsx")
     reason = refusal(create("id int, v int"), "a.xlsx", (tmp_path / "a.xlsx").read_bytes())

@@ -106,22 +106,32 @@ impl StoredColumns {
     }
 
     /// For a schema that has these columns and then more, which is the only change that every Hudi
-    /// reader can follow.
+    /// reader can follow. Comments may change too.
     pub fn widened(self: &Arc<Self>, schema: &Schema) -> Result<Arc<Self>> {
         let same = |(old, new): (&NestedFieldRef, &NestedFieldRef)| {
             (&old.name, &old.field_type, old.required) == (&new.name, &new.field_type, new.required)
         };
         let (old, new) = (self.declared.as_struct().fields(), schema.as_struct().fields());
-        match new.split_at_checked(old.len()).filter(|(kept, _)| old.iter().zip(*kept).all(same)) {
-            Some((_, [])) => Ok(self.clone()),
-            Some((_, added)) => {
-                Self::with_fields(serde_json::from_str(&self.text)?, added, schema).map(Arc::new)
-            }
-            None => bail!(
+        let parts = new.split_at_checked(old.len());
+        let Some((kept, added)) = parts.filter(|(kept, _)| old.iter().zip(*kept).all(same)) else {
+            bail!(
                 Unsupported,
                 "a Hudi table's columns can only be added to, at the end, or rewritten by `alter retype-column`; `tarnfs create --from` makes a copy to change"
-            ),
+            );
+        };
+        let commented: Vec<_> = old.iter().zip(kept).filter(|(a, b)| a.doc != b.doc).collect();
+        if added.is_empty() && commented.is_empty() {
+            return Ok(self.clone());
         }
+        let mut record: Value = serde_json::from_str(&self.text)?;
+        for stored in fields_of(&mut record)?.iter_mut().filter_map(Value::as_object_mut) {
+            let name = stored.get("name").and_then(Value::as_str);
+            if let Some((_, field)) = commented.iter().find(|(it, _)| name == Some(&it.name)) {
+                stored.remove("doc");
+                stored.extend(field.doc.clone().map(|doc| ("doc".to_owned(), doc.into())));
+            }
+        }
+        Self::with_fields(record, added, schema).map(Arc::new)
     }
 
     /// As [`StoredColumns::widened`], for a commit that replaces every file and so may change types too.
