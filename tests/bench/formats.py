@@ -1,5 +1,6 @@
 """Scans, upserts and compaction of Hudi and Delta tables, beside each format's usual engines."""
 
+import itertools
 import statistics
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
@@ -12,7 +13,7 @@ from engines.hudi_jobs import WRITE
 from engines.worker import Spark, spark_worker
 from harness import lineitem
 from harness.readers import connect, quoted
-from hudi import HudiTable
+from hudi import HudiReadOptions, HudiTable
 
 from bench.growth import count, small_drop, small_table
 from bench.rig import Figure, Rig, check_same, medians, run, timed, timed_alone, views
@@ -76,11 +77,13 @@ def scan_hudi(rig: Rig) -> Iterator[Figure]:
     """Spark hashes in its own way, so only its count is compared. Its first scan is not timed."""
 
     def by_hudi_rs() -> object:
-        return fingerprint_of(rig, pa.Table.from_batches(HudiTable(str(table)).read()))
+        batches = iter(HudiTable(str(table)).read_stream(HudiReadOptions(projection=names)))
+        first = next(batches)
+        rows = pa.RecordBatchReader.from_batches(first.schema, itertools.chain([first], batches))
+        return fingerprint_of(rig, rows)
 
     def by_spark() -> object:
-        columns = ", ".join(pq.read_schema(rig.source()).names)
-        query = f"SELECT count(*) AS n, bit_xor(xxhash64({columns})) AS hash FROM t"
+        query = f"SELECT count(*) AS n, bit_xor(xxhash64({', '.join(names)})) AS hash FROM t"
         [row] = spark.read(table, query=query)
         return dict(row)["n"]
 
@@ -91,6 +94,7 @@ def scan_hudi(rig: Rig) -> Iterator[Figure]:
             return seconds
 
     rig.load_updated(table := rig.new_path(), "--format", "hudi")
+    names = pq.read_schema(rig.source()).names
     expected = by_hudi_rs()
     with tuned_spark(rig) as spark:
         check_same(by_spark(), pq.read_metadata(rig.source()).num_rows)
@@ -102,7 +106,7 @@ def scan_hudi(rig: Rig) -> Iterator[Figure]:
     yield Figure("Hash every column of Hudi with logs, fresh mount", ours, peer, fastest, 0.5)
 
 
-def fingerprint_of(rig: Rig, rows: pa.Table | pa.RecordBatchReader) -> object:
+def fingerprint_of(rig: Rig, rows: pa.RecordBatchReader) -> object:
     rig.sql.register("peer", rows)
     try:
         return rig.fingerprint("peer")

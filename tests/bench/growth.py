@@ -95,7 +95,8 @@ def soak(rig: Rig) -> Iterator[Figure]:
     first, last = (map(max, zip(*part, strict=True)) for part in (samples[10:20], samples[-10:]))
     measures = [("Memory", "MiB", 1.2), ("Descriptors", "", 1.2), ("Cache", "MiB", None)]
     for (name, unit, target), late, early in zip(measures, last, first, strict=True):
-        yield Figure(f"{name} after 9,000 small upserts", late, "after 1,000", early, target, unit)
+        work = f"{name} after 9,000 small upserts, keeping 500 snapshots"
+        yield Figure(work, late, "after 1,000", early, target, unit)
 
 
 def written_bytes(rig: Rig) -> Iterator[Figure]:
@@ -170,7 +171,7 @@ def many_snapshots(rig: Rig) -> Iterator[Figure]:
 
 
 def many_files(rig: Rig) -> Iterator[Figure]:
-    def listings(partitions: int) -> tuple[float, ...]:
+    def listings(partitions: int) -> list[float]:
         """Each partition has 20 files."""
         table = rig.new_path()
         rig.tarnfs("create", table, "--columns", "id bigint, part int", "--partition-by", "part")
@@ -178,10 +179,13 @@ def many_files(rig: Rig) -> Iterator[Figure]:
         with rig.mount(table) as mount:
             for _ in range(20):
                 run("cp", rows, mount / "inbox")
-        with rig.mount(table) as mount:
-            seconds = tuple(timed(run, "ls", "-l", mount / f"current/part={n}") for n in (7, 43))
-            check_same(len(os.listdir(mount / "current/part=7")), 20)
-        return seconds
+        runs: list[tuple[float, ...]] = []
+        for _ in range(rig.runs):
+            with rig.mount(table) as mount:
+                directories = [mount / f"current/part={n}" for n in (7, 43)]
+                runs.append(tuple(timed(run, "ls", "-l", it) for it in directories))
+                check_same(len(os.listdir(directories[0])), 20)
+        return medians(runs)
 
     (first, other), (few, _) = listings(5000), listings(50)
     yield Figure("First `ls -l` of a partition among 100,000 files", first, "among 1,000", few, 3)
