@@ -1,4 +1,4 @@
-"""A table on an object store that gives way to another, whose files have the same names and sizes."""
+"""A table on an object store gives way to another, whose files have the same names and sizes."""
 
 import os
 import time
@@ -41,6 +41,7 @@ def test_a_commit_that_is_replaced_within_a_second_is_read_anew(
     upload(new | old)
     mount = tarnfs.mount(table, "--no-maintenance", "--refresh=0s")
     shared = sorted(old.keys() & new.keys())
+    # The outcome must be right at any speed. Only a quick round can show a time that is too coarse.
     for _ in range(10):
         time.sleep(1.02 - time.time() % 1)
         second = int(time.time())

@@ -14,7 +14,7 @@ use serde_json::value::{RawValue, to_raw_value};
 
 use tarnfs_base::env::Env;
 use tarnfs_base::error::{Context, Error, ErrorKind, Result, bail, contain_panic, err};
-use tarnfs_base::store::{Location, ReadRange, single_slashes};
+use tarnfs_base::store::{FileStamp, Location, ReadRange, single_slashes};
 
 use crate::encode::EncodedSnapshots;
 use crate::repair;
@@ -38,8 +38,8 @@ pub struct MetadataVersion {
     pub format_version: FormatVersion,
     /// The file could be read only by changing what it says, so it must not be written back.
     pub altered: bool,
-    /// The file's size and time, which tell it from a later file of the same name.
-    pub(crate) stamp: Option<(u64, i64)>,
+    /// Tells its file from a later one of the same name.
+    pub(crate) stamp: Option<FileStamp>,
     /// Shared with the versions that follow from this one.
     pub(crate) encoded: Arc<EncodedSnapshots>,
 }
@@ -47,8 +47,7 @@ pub struct MetadataVersion {
 impl MetadataVersion {
     pub fn read(env: &Env, location: &Location) -> Result<Self> {
         let (bytes, object) = env.store.read(location, ReadRange::Tail(MAX_BYTES))?;
-        let stamp = Some((object.size, object.modified_ms));
-        Ok(Self { stamp, ..Self::parse(location.clone(), &bytes)? })
+        Ok(Self { stamp: Some(object.stamp()), ..Self::parse(location.clone(), &bytes)? })
     }
 
     /// Takes JSON, gzipped or not.

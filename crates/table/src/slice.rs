@@ -15,7 +15,7 @@ use tarnfs_base::store::{Location, ObjectInfo};
 use crate::Level;
 use crate::parquet_file::{Mapping, StoredFile};
 
-memo_key!(StoredKey(&'a Location, u64) => ObjectInfo);
+memo_key!(StoredKey(&'a Location, u64, u128) => ObjectInfo);
 memo_key!(DeadRowsKey(&'a str) => RoaringTreemap);
 
 /// The rows of one snapshot.
@@ -66,8 +66,9 @@ pub struct Slice {
 /// The Parquet file that holds a slice's rows.
 #[derive(Clone)]
 pub enum SliceFile {
-    /// `size` is what metadata records, which may be wrong.
-    Stored { location: Location, size: u64 },
+    /// `size` is what metadata records, which may be wrong. A table never changes a file, but one
+    /// that takes its place may reuse a name such as `part-0.parquet`, so `table_id` tells them apart.
+    Stored { location: Location, size: u64, table_id: u128 },
     /// A stored file of another kind, such as ORC, which becomes Parquet on first use.
     Converted(Arc<ForeignFile>),
     /// Built on first use, such as the winning rows of a Hudi log.
@@ -78,6 +79,7 @@ pub enum SliceFile {
 pub struct ForeignFile {
     pub location: Location,
     pub size: u64,
+    pub table_id: u128,
     pub rows: u64,
     /// Writes the stored bytes as Parquet, with every row at its own position.
     pub convert: fn(&Self, Bytes, &mut File) -> Result<()>,
@@ -86,7 +88,7 @@ pub struct ForeignFile {
 impl ForeignFile {
     fn stored(&self, env: &Env) -> Result<Arc<ObjectInfo>> {
         let head = || Ok((env.store.head(&self.location)?, 2 * self.location.as_str().len()));
-        env.memory.memo(&StoredKey(&self.location, self.size), head)
+        env.memory.memo(&StoredKey(&self.location, self.size, self.table_id), head)
     }
 
     pub fn modified_ms(&self, env: &Env) -> Result<i64> {
@@ -98,8 +100,10 @@ impl ForeignFile {
         const BYTES_PER_STORED_BYTE: u64 = 32;
         let stored = self.stored(env)?;
         let ObjectInfo { location, size, modified_ms, .. } = &*stored;
-        let version = env!("CARGO_PKG_VERSION");
-        let key = format!("{location}\0({size} bytes at {modified_ms}, converted by {version})");
+        let (version, etag) = (env!("CARGO_PKG_VERSION"), stored.etag.unwrap_or_default());
+        // The key also names the file in messages.
+        let key =
+            format!("{location}\0({size} bytes at {modified_ms}/{etag:x}, converted by {version})");
         let file = env.cache.file(&key, |out| {
             let bytes = size.saturating_mul(BYTES_PER_STORED_BYTE) as usize;
             let _memory = env.memory.reserve(Purpose::Page, bytes);
@@ -133,8 +137,8 @@ impl SliceFile {
     /// Names the file's bytes.
     pub fn id(&self) -> String {
         match self {
-            Self::Stored { location, .. } => location.to_string(),
-            Self::Converted(foreign) => foreign.location.to_string(),
+            Self::Stored { location, table_id, .. } => format!("{location}\0{table_id:x}"),
+            Self::Converted(foreign) => format!("{}\0{:x}", foreign.location, foreign.table_id),
             Self::Derived(derived) => derived.id(),
         }
     }
@@ -142,7 +146,9 @@ impl SliceFile {
     /// Reads its footer.
     pub fn open(&self, env: &Arc<Env>) -> Result<StoredFile> {
         match self {
-            Self::Stored { location, size } => StoredFile::open(env, location, *size),
+            Self::Stored { location, size, table_id } => {
+                StoredFile::open_in_table(env, location, *size, *table_id)
+            }
             Self::Converted(foreign) => foreign.open(env),
             Self::Derived(derived) => {
                 let key = format!("derived\0{}\0{}", env!("CARGO_PKG_VERSION"), derived.id());

@@ -112,7 +112,7 @@ fn files(env: &Arc<Env>, contents: &Contents, hidden: &HiddenColumns) -> Result<
             levels.map(|(level, value)| level.directory(value.as_deref())).collect();
         let (file, bytes) = match &slice.base {
             // A path may hold a hidden column's value, and a size counts its bytes.
-            SliceFile::Stored { location, size } if hidden.is_empty() => {
+            SliceFile::Stored { location, size, .. } if hidden.is_empty() => {
                 (Some(location), Some(*size))
             }
             SliceFile::Converted(foreign) if hidden.is_empty() => {

@@ -41,7 +41,10 @@ fn a_file_that_is_replaced_within_a_second_has_a_new_id() {
                 // A disk's clock moves in steps of up to 10 ms.
                 std::thread::sleep(std::time::Duration::from_millis(20));
                 store.put(&file, content.into()).unwrap();
-                store.head(&file).unwrap().id()
+                let found = store.head(&file).unwrap();
+                assert_eq!(store.read(&file, ReadRange::Tail(9)).unwrap().1.stamp(), found.stamp());
+                assert_eq!(store.list(root).unwrap().files[0].etag, found.etag);
+                found.id()
             })
             .into();
         assert_eq!(ids.len(), 3);

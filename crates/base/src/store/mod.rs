@@ -40,17 +40,27 @@ pub struct ObjectInfo {
     pub location: Location,
     pub size: u64,
     pub modified_ms: i64,
-    /// An object store's mark of the content. Its times are whole seconds, so they cannot tell a
-    /// file from another of the same size that has just replaced it.
-    pub etag: Option<String>,
+    /// A hash of an object store's ETag. Its times are whole seconds, so they cannot tell a file
+    /// from another of the same size that has just replaced it.
+    pub etag: Option<u64>,
+}
+
+/// Tells a file from any other that has had its name.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct FileStamp {
+    pub size: u64,
+    pub modified_ms: i64,
+    pub etag: Option<u64>,
 }
 
 impl ObjectInfo {
-    /// Tells a file from any other that has had its name, for use in the key of what is cached.
+    pub fn stamp(&self) -> FileStamp {
+        FileStamp { size: self.size, modified_ms: self.modified_ms, etag: self.etag }
+    }
+
+    /// Names these bytes, for use in the key of what is cached of them.
     pub fn id(&self) -> String {
-        let Self { location, size, modified_ms, etag } = self;
-        let etag = etag.as_deref().unwrap_or_default();
-        format!("{location} ({size} bytes at {modified_ms}){etag}")
+        format!("{}\0{:?}", self.location, self.stamp())
     }
 }
 

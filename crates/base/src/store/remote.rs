@@ -229,5 +229,8 @@ fn distinct(mut files: Vec<ObjectInfo>) -> Vec<ObjectInfo> {
 fn object(near: &Location, meta: &ObjectMeta) -> ObjectInfo {
     let location = near.root().join(meta.location.as_ref());
     let modified_ms = meta.last_modified.timestamp_millis();
-    ObjectInfo { location, size: meta.size, modified_ms, etag: meta.e_tag.clone() }
+    // Azure quotes an ETag in a header and not in a listing, and a proxy may mark it as weak.
+    let etag = meta.e_tag.as_deref().map(|tag| tag.trim_start_matches("W/").trim_matches('"'));
+    let etag = etag.map(|tag| xxhash_rust::xxh3::xxh3_64(tag.as_bytes()));
+    ObjectInfo { location, size: meta.size, modified_ms, etag }
 }

@@ -8,7 +8,7 @@ use bytes::Bytes;
 use iceberg::{TableCreation, TableUpdate};
 
 use tarnfs_base::error::{Error, ErrorKind, Result, bail, err};
-use tarnfs_base::store::Location;
+use tarnfs_base::store::{FileStamp, Location};
 
 use super::{HINT, PathPointer};
 use crate::metadata_name::{hadoop_number, is_gzip};
@@ -108,7 +108,7 @@ impl PathPointer {
         let asked = vec![Some(&next.location), Some(&base.location), Some(&twin), None];
         let ask = |file: Option<&Location>| match file {
             Some(file) => self.stamp(file),
-            None => Ok((self.hint()? > number).then_some((0, 0))),
+            None => Ok((self.hint()? > number).then(FileStamp::default)),
         };
         let answers = match self.root.local() {
             Some(_) => asked.into_iter().map(ask).collect(),

@@ -19,11 +19,10 @@ use uuid::Uuid;
 
 use tarnfs_base::env::Env;
 use tarnfs_base::error::{Result, err};
-use tarnfs_base::store::Location;
+use tarnfs_base::store::{ConditionalWrites, FileStamp, Location};
 
 pub use other_engines::WRITERS_TAKE_TURNS;
 use tarnfs_base::error::if_found;
-use tarnfs_base::store::ConditionalWrites;
 
 use crate::metadata_name::{hadoop_name, hadoop_number, is_gzip};
 use crate::{MetadataPointer, MetadataVersion};
@@ -34,9 +33,6 @@ pub const HINT: &str = "version-hint.text";
 const MAX_STEPS: u64 = 16;
 /// How often a remote table is asked the two further questions that catch a change of spelling.
 const THOROUGH_EVERY_MS: i64 = 10_000;
-
-/// A file's size and time, which tell it from a later file of the same name.
-type SizeAndTime = (u64, i64);
 
 pub struct PathPointer {
     env: Arc<Env>,
@@ -68,8 +64,8 @@ impl PathPointer {
         MetadataVersion::read(&self.env, location)
     }
 
-    fn stamp(&self, location: &Location) -> Result<Option<SizeAndTime>> {
-        Ok(if_found(self.env.store.head(location))?.map(|file| (file.size, file.modified_ms)))
+    fn stamp(&self, location: &Location) -> Result<Option<FileStamp>> {
+        Ok(if_found(self.env.store.head(location))?.map(|file| file.stamp()))
     }
 
     fn still_stands(&self, version: &MetadataVersion) -> Result<bool> {

@@ -6,9 +6,9 @@
 //! nothing tells, the table is not opened.
 
 use tarnfs_base::error::{Result, bail};
-use tarnfs_base::store::Location;
+use tarnfs_base::store::{FileStamp, Location};
 
-use super::{PathPointer, SizeAndTime};
+use super::PathPointer;
 use crate::MetadataVersion;
 use crate::metadata_name::{self, catalog_number, hadoop_number};
 use tarnfs_base::error::if_found;
@@ -22,7 +22,7 @@ const RACE_MS: i64 = 10_000;
 #[derive(Default)]
 pub(super) struct LastListing {
     /// The candidates that were not current.
-    superseded: Vec<(Location, SizeAndTime)>,
+    superseded: Vec<(Location, FileStamp)>,
     /// A catalog's metadata file that continues this table apart from its Hadoop versions.
     pub fork: Option<Location>,
 }
@@ -33,9 +33,9 @@ impl PathPointer {
             let files = self.env.store.list(&self.directory())?.files;
             let all: Vec<_> = metadata_name::candidates(&files)
                 .into_iter()
-                .map(|file| (file.location.clone(), (file.size, file.modified_ms)))
+                .map(|file| (file.location.clone(), file.stamp()))
                 .collect();
-            let is_known = |(location, stamp): &(Location, SizeAndTime)| {
+            let is_known = |(location, stamp): &(Location, FileStamp)| {
                 known.filter(|known| known.location == *location && known.stamp == Some(*stamp))
             };
             let mut unsettled = all.clone();
@@ -45,7 +45,7 @@ impl PathPointer {
                     is_known(candidate).is_some() || !last.superseded.contains(candidate)
                 });
             }
-            let read = |candidate: &(Location, SizeAndTime)| match is_known(candidate) {
+            let read = |candidate: &(Location, FileStamp)| match is_known(candidate) {
                 Some(known) => Ok(known.clone()),
                 None => self.read(&candidate.0),
             };
@@ -103,7 +103,8 @@ impl PathPointer {
         known: Option<&MetadataVersion>,
     ) -> Result<MetadataVersion> {
         let since_ms = self.env.clock.now_ms() - RACE_MS;
-        let is_recent = rivals.iter().any(|at| at.stamp.is_some_and(|(_, ms)| ms > since_ms));
+        let is_recent =
+            rivals.iter().any(|at| at.stamp.is_some_and(|it| it.modified_ms > since_ms));
         let before = known.filter(|known| rivals.iter().all(|at| at.location != known.location));
         if let Some(before) = before.filter(|_| is_recent) {
             return Ok(before.clone());

@@ -195,7 +195,11 @@ impl<'a> FileLister<'a> {
         let (partition, constants) = self.place(&add).context(&location)?;
         let stats = add.stats.as_ref().and_then(|json| serde_json::from_str::<Stats>(json).ok());
         let slice = Arc::new(Slice {
-            base: SliceFile::Stored { location: location.clone(), size: add.size.unwrap_or(0) },
+            base: SliceFile::Stored {
+                location: location.clone(),
+                size: add.size.unwrap_or(0),
+                table_id: xxhash_rust::xxh3::xxh3_128(self.definition.metadata.id.as_bytes()),
+            },
             rows: stats.map(|stats| stats.num_records),
             dead: vector.transpose().context(&location)?,
             partition,

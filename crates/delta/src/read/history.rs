@@ -136,7 +136,8 @@ impl DeltaVersion {
     pub fn still_stands(&self, env: &Env, root: &Location) -> Result<bool> {
         let read = || Self::read(env, root, self.number, env.store.head(&self.file.location)?);
         Ok(if_found(read())?.is_some_and(|now| {
-            is_same(&now.file, &self.file) && now.transaction_id == self.transaction_id
+            // A store that lists another ETag than it serves would otherwise fail every commit.
+            is_alike(&now.file, &self.file) && now.transaction_id == self.transaction_id
         }))
     }
 
@@ -177,8 +178,12 @@ impl DeltaVersion {
     }
 }
 
+fn is_same(a: &ObjectInfo, b: &ObjectInfo) -> bool {
+    is_alike(a, b) && a.etag == b.etag
+}
+
 /// Listings give milliseconds, and an object store's reply to HEAD only seconds.
-pub fn is_same(a: &ObjectInfo, b: &ObjectInfo) -> bool {
+fn is_alike(a: &ObjectInfo, b: &ObjectInfo) -> bool {
     let unit = if a.modified_ms % 1000 == 0 || b.modified_ms % 1000 == 0 { 1000 } else { 1 };
     a.size == b.size && a.modified_ms / unit == b.modified_ms / unit
 }

@@ -9,7 +9,9 @@ use std::sync::Arc;
 
 use tarnfs_table::GroupId;
 
-use super::listing::{DataFileName, FileStamp, ListedPartitions};
+use tarnfs_base::store::FileStamp;
+
+use super::listing::{DataFileName, ListedPartitions};
 use super::strays::StrayFiles;
 use crate::actions::{CommitMetadata, WriteStat, file_name};
 use crate::timeline::Timeline;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use tarnfs_base::env::Env;
 use tarnfs_base::error::{Result, bail};
-use tarnfs_base::store::{DirectoryListing, Location, ObjectInfo};
+use tarnfs_base::store::{DirectoryListing, FileStamp, Location};
 
 use crate::actions::CleanPlan;
 use crate::timeline::{Timeline, is_instant};
@@ -13,13 +13,6 @@ use crate::timeline::{Timeline, is_instant};
 /// Far above any real partitioning; it stops a cycle of links.
 const MAX_DEPTH: usize = 32;
 pub const PARTITION_MARKER: &str = ".hoodie_partition_metadata";
-
-/// Tells a file from an earlier one of the same name.
-#[derive(Clone, Copy, Debug)]
-pub struct FileStamp {
-    pub size: u64,
-    pub modified_ms: i64,
-}
 
 /// A partition's data files, by name.
 pub type PartitionFiles = BTreeMap<Box<str>, FileStamp>;
@@ -173,8 +166,7 @@ impl ListedPartitions {
 fn data_files(listing: &DirectoryListing) -> Arc<PartitionFiles> {
     let data =
         listing.files.iter().filter(|file| DataFileName::parse(file.location.name()).is_some());
-    let stamp = |file: &ObjectInfo| FileStamp { size: file.size, modified_ms: file.modified_ms };
-    Arc::new(data.map(|file| (file.location.name().into(), stamp(file))).collect())
+    Arc::new(data.map(|file| (file.location.name().into(), file.stamp())).collect())
 }
 
 #[cfg(test)]

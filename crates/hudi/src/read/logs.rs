@@ -11,10 +11,9 @@ use bytes::Bytes;
 use tarnfs_base::env::Env;
 use tarnfs_base::error::{Result, bail};
 use tarnfs_base::memory::memo_key;
-use tarnfs_base::store::{Location, ObjectInfo};
+use tarnfs_base::store::{FileStamp, Location, ObjectInfo};
 
 use super::groups::{LogFile, TimelinePoint};
-use super::listing::FileStamp;
 use crate::timeline::Timeline;
 use crate::wire::frames::{self, LogBlockKind};
 
@@ -37,13 +36,8 @@ impl Log {
     }
 
     pub fn bytes(&self, env: &Env) -> Result<Bytes> {
-        let FileStamp { size, modified_ms } = self.stamp;
-        env.whole_file(&ObjectInfo {
-            location: self.location.clone(),
-            size,
-            modified_ms,
-            etag: None,
-        })
+        let FileStamp { size, modified_ms, etag } = self.stamp;
+        env.whole_file(&ObjectInfo { location: self.location.clone(), size, modified_ms, etag })
     }
 }
 

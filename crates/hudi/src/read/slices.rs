@@ -4,13 +4,12 @@ use std::sync::Arc;
 
 use tarnfs_base::error::{Result, bail};
 use tarnfs_base::memory::memo_key;
-use tarnfs_base::store::Location;
+use tarnfs_base::store::{FileStamp, Location};
 use tarnfs_table::parquet_file::Mapping;
 use tarnfs_table::{Contents, GroupId, Level, Slice, SliceFile};
 
 use super::groups::{BaseFile, HudiFileGroup, TimelinePoint};
 use super::levels::{HudiPartitionValues, levels};
-use super::listing::FileStamp;
 use super::logs::{Log, LogInspector};
 use super::merge::{Merge, MergeRules, MergedBaseFile};
 use crate::actions::CommitMetadata;
@@ -170,7 +169,8 @@ impl HudiTable {
         };
         if let Some(MergedBaseFile { location, size, mapping }) = base {
             add(
-                SliceFile::Stored { location, size },
+                // A Hudi file's name has its commit's time, so no later table repeats it.
+                SliceFile::Stored { location, size, table_id: 0 },
                 merge.clone().map(|merge| merge as _),
                 mapping,
             );

@@ -12,6 +12,7 @@ pub struct FileEntry {
     /// As the manifest spells it, which is how delete files must spell it too.
     pub path: String,
     pub location: Location,
+    pub table_id: u128,
     pub content: DataContentType,
     pub format: DataFileFormat,
     pub spec_id: i32,

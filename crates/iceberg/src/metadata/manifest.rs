@@ -141,6 +141,7 @@ impl IcebergTable {
         let mut entry = FileEntry {
             path: path.to_owned(),
             location: self.resolve(path)?,
+            table_id: self.metadata().uuid().as_u128(),
             content: DataContentType::try_from(file.get(134).long::<i32>().unwrap_or(0))?,
             format,
             spec_id,

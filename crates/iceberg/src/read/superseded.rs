@@ -36,9 +36,9 @@ impl SnapshotFiles {
         let kept: HashSet<_> = entries.map(|entry| &entry.path).collect();
         let entries = earlier.iter().map(|file| &file.entry).chain(&self.deletes);
         for entry in entries.filter(|entry| !kept.contains(&entry.path)) {
-            let FileEntry { location, size, .. } = &**entry;
+            let FileEntry { location, size, table_id, .. } = &**entry;
             env.memory.forget(&PositionsKey(location));
-            StoredFile::forget(env, location, *size);
+            StoredFile::forget(env, location, *size, *table_id);
         }
     }
 

@@ -29,6 +29,7 @@ pub struct StoredFile {
     pub(super) env: Arc<Env>,
     source: FileOrigin,
     id: Arc<str>,
+    table_id: u128,
     footer: Arc<Footer>,
 }
 
@@ -43,10 +44,20 @@ enum FileOrigin {
 }
 
 impl StoredFile {
-    /// `size` is what the table's metadata records. It only tells versions of a name apart,
-    /// since it can be wrong.
+    /// Opens a file whose name no other has had. `size` is what the table's metadata records. It
+    /// only tells versions of a name apart, since it can be wrong.
     pub fn open(env: &Arc<Env>, location: &Location, size: u64) -> Result<Self> {
-        let key = footer_key(location, size);
+        Self::open_in_table(env, location, size, 0)
+    }
+
+    /// Opens a data file. See [`crate::SliceFile::Stored`] for why it takes the table's id.
+    pub(crate) fn open_in_table(
+        env: &Arc<Env>,
+        location: &Location,
+        size: u64,
+        table_id: u128,
+    ) -> Result<Self> {
+        let key = footer_key(location, size, table_id);
         let fetch = || {
             let (tail, object) = env.store.read(location, ReadRange::Tail(TAIL))?;
             footer::fetch(&tail, object.size, object.modified_ms, |range| {
@@ -60,12 +71,12 @@ impl StoredFile {
             Footer::decode(record?).context(location)
         })?;
         let source = if remote { FileOrigin::Remote } else { FileOrigin::Local }(location.clone());
-        Ok(Self { env: env.clone(), source, id: location.as_str().into(), footer })
+        Ok(Self { env: env.clone(), source, id: location.as_str().into(), table_id, footer })
     }
 
     /// Drops from memory the footer of a file that its table no longer has.
-    pub fn forget(env: &Env, location: &Location, size: u64) {
-        env.memory.forget(&FooterKey(&footer_key(location, size)));
+    pub fn forget(env: &Env, location: &Location, size: u64, table_id: u128) {
+        env.memory.forget(&FooterKey(&footer_key(location, size, table_id)));
     }
 
     /// A file that tarnfs built in its cache under the key `id`.
@@ -85,6 +96,7 @@ impl StoredFile {
             env: env.clone(),
             source: FileOrigin::Cached(file),
             id: id.replace('\0', " ").into(),
+            table_id: 0,
             footer,
         })
     }
@@ -228,12 +240,13 @@ impl StoredFile {
     }
 
     fn block_key(&self, block: &Range<u64>) -> String {
-        format!("block\0{}\0{}\0{block:?}", self.id, self.footer.modified_ms)
+        let Self { id, table_id, footer, .. } = self;
+        format!("block\0{id}\0{table_id:x}\0{}\0{block:?}", footer.modified_ms)
     }
 }
 
-fn footer_key(location: &Location, size: u64) -> String {
-    format!("footer\0{location}\0{size}")
+fn footer_key(location: &Location, size: u64, table_id: u128) -> String {
+    format!("footer\0{location}\0{size}\0{table_id:x}")
 }
 
 fn remember(env: &Env, key: &str, read: impl FnOnce() -> Result<Footer>) -> Result<Arc<Footer>> {

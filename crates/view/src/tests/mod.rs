@@ -67,6 +67,7 @@ impl ViewFixture {
         SliceFile::Stored {
             location: Location::from_path(&path).unwrap(),
             size: bytes.len() as u64,
+            table_id: 0,
         }
     }
 

@@ -11,12 +11,11 @@ use parquet::arrow::arrow_reader::ParquetRecordBatchReader;
 
 use tarnfs_base::env::Env;
 use tarnfs_base::error::ErrorKind;
-use tarnfs_base::store::Location;
+use tarnfs_base::store::{FileStamp, Location};
 
 use super::rules::FilledValues;
 use super::{Merge, MergeRules};
 use crate::config::Config;
-use crate::read::listing::FileStamp;
 use crate::read::logs::Log;
 use crate::schema::HudiColumns;
 use crate::wire::tests::block;
@@ -56,7 +55,7 @@ fn merge(
         base: None,
         logs: vec![Log {
             location,
-            stamp: FileStamp { size: file.len() as u64, modified_ms: 0 },
+            stamp: FileStamp { size: file.len() as u64, ..FileStamp::default() },
             commits: vec!["1".into()],
             all_committed: true,
         }],

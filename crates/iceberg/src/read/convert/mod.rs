@@ -28,13 +28,13 @@ const MAX_DEPTH: usize = 100;
 impl FileEntry {
     /// The file as Parquet.
     pub fn file(&self) -> SliceFile {
-        let (location, size, rows) = (self.location.clone(), self.size, self.rows);
+        let (location, &Self { size, rows, table_id, .. }) = (self.location.clone(), self);
         let convert = match self.format {
             DataFileFormat::Orc => orc::convert,
             DataFileFormat::Avro => avro::convert,
-            _ => return SliceFile::Stored { location, size },
+            _ => return SliceFile::Stored { location, size, table_id },
         };
-        SliceFile::Converted(Arc::new(ForeignFile { location, size, rows, convert }))
+        SliceFile::Converted(Arc::new(ForeignFile { location, size, table_id, rows, convert }))
     }
 }
 
