@@ -23,4 +23,4 @@ def check_conformance(tarnfs: Tarnfs, url: str) -> None:
     suite = [os.environ["TARNFS_UNIT_TESTS"], "store::conformance"]
     env = tarnfs.env | {"TARNFS_CONFORMANCE_URL": url}
     done = subprocess.run(suite, env=env, capture_output=True, text=True, check=False)
-    assert done.returncode == 0 and "5 passed" in done.stdout, done.stdout
+    assert done.returncode == 0 and "6 passed" in done.stdout, done.stdout
