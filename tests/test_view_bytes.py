@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 from engines.orders import SCHEMA, Orders
 from harness.readers import read_views, rows
-from test_views import delta_table, files
+from test_views import READERS, delta_table, files, read
 
 each_kind = pytest.mark.parametrize("views", ["lazy", "compact"])
 FORMS = ["current", "current.hive"]
@@ -121,3 +121,14 @@ def test_a_page_that_fails_its_checksum_is_never_served_as_sound(tarnfs, warehou
         with pytest.raises(OSError):
             [view.read_bytes() for view in (mount / directory).iterdir()]
     assert "checksum" in mount.errors()
+
+
+@pytest.mark.parametrize("reader", READERS)
+def test_pages_of_indexes_that_are_joined_keep_their_rows(tarnfs, warehouse, reader):
+    # pyarrow widens a chunk's indexes as its dictionary grows. Some pages here are all one value,
+    # and some all null.
+    numbers = [None if n % 7 == 0 or 300 <= n < 520 else n // 250 * (n % 3) for n in range(3000)]
+    table = pa.table({"id": range(3000), "n": numbers, "s": [f"{n}" for n in numbers]})
+    small_pages = {"data_page_size": 1, "write_batch_size": 100, "use_dictionary": ["n", "s"]}
+    live = delta_table(warehouse / "t", table, range(0, 3000, 11), **small_pages)
+    assert rows(read(reader, tarnfs.mount(warehouse) / "t/current")) == rows(live)

@@ -15,7 +15,7 @@ use tarnfs_table::{Slice, SliceFile, ViewOrigin};
 use crate::{ViewForm, ViewKind};
 
 /// Raise this with any change to the bytes of a view.
-const ENGINE: u32 = 3;
+const ENGINE: u32 = 4;
 
 pub fn of(kind: ViewKind, form: ViewForm, schema: &SchemaRef, slice: Option<&Slice>) -> String {
     let engine =

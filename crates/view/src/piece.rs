@@ -13,7 +13,7 @@ use tarnfs_base::memory::Purpose;
 
 use crate::OpenedView;
 use crate::chunk::{Page, PageReader, ViewChunk, live_ranges};
-use crate::page::{ColumnShape, DataPage, KeptRows, PageHeader, PageKind};
+use crate::page::{self, ColumnShape, DataPage, KeptRows, PageHeader, PageKind, PlainPage};
 use crate::rope::Rope;
 use crate::slot::MAX_PADDING;
 use crate::survey::{ChunkSurvey, PIECE_BYTES, Piece};
@@ -61,20 +61,26 @@ pub fn overflow() -> Error {
 
 #[derive(Default)]
 struct Filtered {
-    pages: Vec<(PageHeader, Vec<u8>)>,
+    pages: Vec<PlainPage>,
     len: u64,
 }
 
 impl Filtered {
-    fn push(&mut self, (header, mut body): (PageHeader, Vec<u8>)) {
-        // A body is given room for the whole page. Memory is counted by what is used.
-        if body.len() < body.capacity() / 8 * 7 {
-            body.shrink_to_fit();
-        }
-        let (head, zeros) = header.encode(0);
-        self.len += (head.len() + zeros + body.len()) as u64;
-        self.pages.push((header, body));
+    fn new(pages: Vec<PlainPage>) -> Self {
+        let len = |(header, body): &PlainPage| {
+            let (head, zeros) = header.encode(0);
+            (head.len() + zeros + body.len()) as u64
+        };
+        Self { len: pages.iter().map(len).sum(), pages }
     }
+}
+
+/// A body is given room for the whole page. Memory is counted by what is used.
+fn trimmed((header, mut body): PlainPage) -> PlainPage {
+    if body.len() < body.capacity() / 8 * 7 {
+        body.shrink_to_fit();
+    }
+    (header, body)
 }
 
 struct Merger<'a> {
@@ -98,9 +104,9 @@ impl<'a> Merger<'a> {
 
     /// The pages that still have rows: at least `min_pages`, by splitting them if need be.
     fn filter(&self, min_pages: usize) -> Result<Filtered> {
-        let mut filtered = Filtered::default();
+        let mut filtered = Vec::new();
         let (Some(first), Some(last)) = (self.pages.first(), self.pages.last()) else {
-            return Ok(filtered);
+            return Ok(Filtered::default());
         };
         let largest = self.pages.iter().map(Page::working_memory).max().unwrap_or(0);
         let _memory =
@@ -108,7 +114,7 @@ impl<'a> Merger<'a> {
         let mut reader =
             PageReader::new(&self.view.base, self.chunk, last.stored.end, 2 * PIECE_BYTES)?;
         if first.header.kind == PageKind::Dictionary {
-            filtered.push(self.dictionary(&mut reader, first)?);
+            filtered.push(trimmed(self.dictionary(&mut reader, first)?));
         }
         // After an empty page, one that continues a row starts earlier than it does.
         let start = self.pages.iter().map(|page| page.rows.start).min().unwrap_or(0);
@@ -118,14 +124,23 @@ impl<'a> Merger<'a> {
                 let keep = live_ranges(&self.dead, shared, page.rows.start);
                 // An empty page makes pyarrow and DataFusion end the chunk there, with no error.
                 if !keep.is_empty() {
-                    filtered.push(self.data_page(&mut reader, page, &keep)?);
+                    filtered.push(trimmed(self.data_page(&mut reader, page, &keep)?));
                 }
             }
         }
-        Ok(filtered)
+        if min_pages == 1 && self.chunk.group.is_touched() {
+            filtered = page::join(filtered, self.shape_in_view(reader.shape))?;
+        }
+        Ok(Filtered::new(filtered))
     }
 
-    fn dictionary(&self, reader: &mut PageReader, page: &Page) -> Result<(PageHeader, Vec<u8>)> {
+    fn shape_in_view(&self, stored: ColumnShape) -> ColumnShape {
+        let changes = self.chunk.changes;
+        let shape = changes.conversion.map_or(stored, |conversion| conversion.shape(stored));
+        if changes.adds_levels { ColumnShape { max_definition: 1, ..shape } } else { shape }
+    }
+
+    fn dictionary(&self, reader: &mut PageReader, page: &Page) -> Result<PlainPage> {
         let width = reader.shape.width;
         let (header, body) =
             self.survey.renumbering.filter(&page.header, reader.body(page)?, width)?;
@@ -142,8 +157,9 @@ impl<'a> Merger<'a> {
         reader: &mut PageReader,
         page: &Page,
         keep: &KeptRows,
-    ) -> Result<(PageHeader, Vec<u8>)> {
+    ) -> Result<PlainPage> {
         let (shape, renumbering) = (reader.shape, &self.survey.renumbering);
+        let in_view = self.shape_in_view(shape);
         let body = reader.body(page)?;
         let Some(conversion) = self.chunk.changes.conversion else {
             return Ok(DataPage::new(&page.header, body, shape)?.filter(keep, renumbering)?);
@@ -160,8 +176,7 @@ impl<'a> Merger<'a> {
         if !self.chunk.changes.adds_levels {
             return Ok((header, body));
         }
-        let optional = ColumnShape { max_definition: 1, ..shape };
-        let body = [DataPage::constant_levels(optional, header.values, false)?, body].concat();
+        let body = [DataPage::constant_levels(in_view, header.values, false)?, body].concat();
         Ok((PageHeader::plain(header.kind, header.encoding, header.values, body.len()), body))
     }
 

@@ -73,6 +73,9 @@ fn filter_chunk(
         assert!(out.len() <= body.len());
         assert_eq!(Ok(filtered.values), page.levels_in(&keep));
         check_parses_back(&filtered, &out, shape, padding);
+        for (header, body) in page::join(vec![(filtered, out); 2], shape)? {
+            check_parses_back(&header, &body, shape, padding);
+        }
     }
     Ok(())
 }

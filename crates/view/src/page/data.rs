@@ -13,8 +13,8 @@ pub struct DataPage<'a> {
     header: &'a PageHeader,
     shape: ColumnShape,
     repetitions: Option<RleStream<'a>>,
-    definitions: Option<RleStream<'a>>,
-    values: &'a [u8],
+    pub(super) definitions: Option<RleStream<'a>>,
+    pub(super) values: &'a [u8],
 }
 
 impl<'a> DataPage<'a> {
@@ -92,8 +92,13 @@ impl<'a> DataPage<'a> {
             out.extend((levels.data.len() as u32).to_le_bytes());
             out.extend_from_slice(levels.data);
         }
-        let all = 0..self.header.values;
-        Ok((self.values, kept(&self.values_of(std::slice::from_ref(&all))?)))
+        Ok((self.values, self.value_count()?))
+    }
+
+    /// A level has a value only where it is the highest: the rest are nulls and empty lists.
+    pub(super) fn value_count(&self) -> PageResult<usize> {
+        let (len, highest) = (self.header.values, self.shape.max_definition);
+        self.definitions.map_or(Ok(len), |levels| levels.cursor(len).count(len, highest))
     }
 
     fn filter_levels(
@@ -117,9 +122,11 @@ impl<'a> DataPage<'a> {
         translate(rows, |count| cursor.pass_rows(count))
     }
 
-    /// A level has a value only where it is the highest: the rest are nulls and empty lists.
     fn values_of<'k>(&self, levels: &'k KeptRows) -> PageResult<Cow<'k, KeptRows>> {
-        let Some(definitions) = self.definitions else { return Ok(levels.into()) };
+        let has_nulls = self.value_count()? < self.header.values;
+        let Some(definitions) = self.definitions.filter(|_| has_nulls) else {
+            return Ok(levels.into());
+        };
         let mut cursor = definitions.cursor(self.header.values);
         translate(levels, |count| cursor.count(count, self.shape.max_definition))
     }

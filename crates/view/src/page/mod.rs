@@ -11,6 +11,7 @@ mod bits;
 mod data;
 mod dictionary;
 mod header;
+mod join;
 mod rle;
 #[cfg(test)]
 mod tests;
@@ -19,6 +20,7 @@ mod values;
 pub use data::DataPage;
 pub use dictionary::{Renumbering, Usage};
 pub use header::{Encoding, PageHeader, PageKind};
+pub use join::{PlainPage, join};
 
 /// Ascending, disjoint ranges of the rows, levels or values to keep.
 pub type KeptRows = [std::ops::Range<usize>];

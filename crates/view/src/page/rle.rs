@@ -88,8 +88,17 @@ impl<'a> RleStream<'a> {
                 RleRun::Repeated(value) => visit(value),
                 RleRun::Packed(_) if self.width == 0 => visit(0),
                 RleRun::Packed(data) => {
-                    for at in within.ranges().flatten() {
-                        visit(bits::load(data, at * self.width, self.width) as u32);
+                    let (per_word, mask) = (WORD / self.width, bits::mask(self.width));
+                    for mut range in within.ranges() {
+                        while !range.is_empty() {
+                            let count = range.len().min(per_word);
+                            let mut word = bits::load(data, range.start * self.width, WORD);
+                            for _ in 0..count {
+                                visit((word & mask) as u32);
+                                word >>= self.width;
+                            }
+                            range.start += count;
+                        }
                     }
                 }
             }
@@ -104,26 +113,37 @@ impl<'a> RleStream<'a> {
         numbers: Option<&[u32]>,
         out: &mut Vec<u8>,
     ) -> PageResult<()> {
-        let limit = out.len() + self.data.len();
-        let mut writer =
-            RunWriter { bits: BitWriter::new(out), width: self.width, owed: 0, numbers };
-        self.walk(keep, |run, within| {
-            match run {
-                RleRun::Repeated(value) => writer.repeated(value, within.len()),
-                RleRun::Packed(data) => writer.packed(data, &within),
-            }
-            Ok(())
-        })?;
-        let filling = writer.fill_group(0, GROUP) * self.width / 8;
-        // The last group's filling is left out where the input too had left its own out.
-        out.truncate(limit.max(out.len() - filling));
-        Ok(())
+        filter_in_turn(&[(self, keep)], numbers, out)
     }
 
     /// Reads the first `len` values in order.
     pub fn cursor(self, len: usize) -> LevelCursor<'a> {
         LevelCursor { stream: self, run: RleRun::Repeated(0), unread: 0..0, left: len }
     }
+}
+
+/// [`RleStream::filter`] for several streams of one width, whose kept values become one stream.
+pub fn filter_in_turn(
+    streams: &[(RleStream, &KeptRows)],
+    numbers: Option<&[u32]>,
+    out: &mut Vec<u8>,
+) -> PageResult<()> {
+    let width = streams.first().map_or(0, |(stream, _)| stream.width);
+    let limit = out.len() + streams.iter().map(|(stream, _)| stream.data.len()).sum::<usize>();
+    let mut writer = RunWriter { bits: BitWriter::new(out), width, owed: 0, numbers };
+    for (stream, keep) in streams {
+        stream.walk(keep, |run, within| {
+            match run {
+                RleRun::Repeated(value) => writer.repeated(value, within.len()),
+                RleRun::Packed(data) => writer.packed(data, &within),
+            }
+            Ok(())
+        })?;
+    }
+    let filling = writer.fill_group(0, GROUP) * width / 8;
+    // The last group's filling is left out where the input too had left its own out.
+    out.truncate(limit.max(out.len() - filling));
+    Ok(())
 }
 
 /// Appends a run that repeats a value of `width` bits.

@@ -69,11 +69,65 @@ fn a_filtered_stream_holds_the_kept_values_and_never_grows() {
         RleStream::new(&data, width).unwrap().filter(&keep, numbers.as_deref(), &mut out).unwrap();
 
         assert!(out.len() <= data.len(), "seed {seed}");
+        let mut visited = Vec::new();
+        RleStream::new(&data, width).unwrap().for_each(&keep, |it| visited.push(it)).unwrap();
+        let mut all: Vec<_> =
+            keep.iter().flat_map(|range| values[range.clone()].to_vec()).collect();
+        [&mut visited, &mut all].into_iter().for_each(Vec::dedup);
+        assert_eq!(visited, all, "seed {seed}");
         let kept = keep.iter().flat_map(|range| &values[range.clone()]);
         let expected: Vec<_> =
             kept.map(|&value| if numbers.is_some() { value / 3 } else { value }).collect();
         assert_eq!(decode(out, width, expected.len()), expected, "seed {seed}");
     }
+}
+
+#[test]
+fn joined_pages_hold_the_same_levels_and_indexes_and_never_grow() {
+    let kind = PageKind::Data { rle_levels: [true; 2] };
+    let shape = ColumnShape { width: Width::Bytes(4), max_repetition: 0, max_definition: 1 };
+    let rows = |pages: &[PlainPage]| -> Vec<Option<u32>> {
+        let of_page = |(header, body): &PlainPage| {
+            let mut rest = &body[..];
+            let levels = decode(bits::take_prefixed(&mut rest).unwrap().to_vec(), 1, header.values);
+            let count = levels.iter().filter(|level| **level == 1).count();
+            let mut indexes = decode(rest[1..].to_vec(), rest[0], count).into_iter();
+            levels.into_iter().map(move |level| (level == 1).then(|| indexes.next().unwrap()))
+        };
+        pages.iter().flat_map(of_page).collect()
+    };
+    let bytes = |pages: &[PlainPage]| pages.iter().map(|(_, body)| body.len()).sum::<usize>();
+    let mut saved = 0;
+    for seed in 0..1500 {
+        let rng = &mut Rng::with_seed(seed);
+        let mut width = rng.u8(1..=32);
+        let page = |_| {
+            width = if rng.u8(..5) == 0 { rng.u8(1..=32) } else { width };
+            let (indexes, data) = match rng.u8(..8) {
+                0 => Default::default(),
+                _ => random_stream(rng, width, 1 << width),
+            };
+            let (mut body, nulls) = (Vec::new(), rng.usize(..3).max(usize::from(data.is_empty())));
+            let levels = |out: &mut Vec<u8>| {
+                (0..nulls).for_each(|_| put_repeated(out, 0, 1, 1));
+                if !indexes.is_empty() {
+                    put_repeated(out, 1, 1, indexes.len());
+                }
+                Ok(())
+            };
+            bits::put_prefixed(&mut body, levels).unwrap();
+            body.push(width);
+            body.extend(data);
+            let rows = nulls + indexes.len();
+            (PageHeader::plain(kind, Encoding::RleDictionary, rows, body.len()), body)
+        };
+        let pages: Vec<_> = (0..4).map(page).collect();
+        let joined = join(pages.clone(), shape).unwrap();
+        assert_eq!(rows(&joined), rows(&pages), "seed {seed}");
+        assert!(bytes(&joined) <= bytes(&pages), "seed {seed}");
+        saved += pages.len() - joined.len();
+    }
+    assert!(saved > 2500, "only {saved} pages were joined to another");
 }
 
 #[test]
