@@ -184,6 +184,14 @@ impl Conversion {
             (Self::Decimal(len), Physical::INT32) => put_decimals(ints.map(Into::into), len, out)?,
             (Self::Decimal(len), Physical::INT64) => put_decimals(longs.map(Into::into), len, out)?,
             (Self::Decimal(len), _) => put_decimals(plain.chunks(from).map(number), len, out)?,
+            (Self::DecimalToInteger(8), _) if from <= 8 => {
+                // A value is the high bytes of the eight that begin with it, for all but the last few.
+                let long = |at: usize| match plain[at..].first_chunk() {
+                    Some(eight) => i64::from_be_bytes(*eight) >> (64 - 8 * from),
+                    None => number(&plain[at..at + from]) as i64,
+                };
+                (0..count).for_each(|index| out.extend(long(index * from).to_le_bytes()));
+            }
             (Self::DecimalToInteger(len), _) => {
                 let start = out.len();
                 put_decimals(plain.chunks(from).map(number), len, out)?;

@@ -4,13 +4,15 @@
 //! keys, ordering values and row numbers are held. If those outgrow the budget, keys are split by
 //! hash and each share gets a pass of its own, with the same result.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 
 use arrow::array::RecordBatch;
+use hashbrown::HashMap;
 use roaring::RoaringTreemap;
 use xxhash_rust::xxh3::xxh3_64;
 
 use tarnfs_base::error::{Context, Result, bail};
+use tarnfs_base::pipeline;
 use tarnfs_table::parquet_file::RowFilter;
 
 use super::probe::{Ordering, OrderingPart, RecordProbe};
@@ -25,6 +27,8 @@ pub const FIRST_LOG_ROW: u64 = 1 << 48;
 const KEY_OVERHEAD: usize = 240;
 /// With the default memory limit, this many passes hold about 100 million keys.
 const MAX_PASSES: u64 = 256;
+/// The base file's keys are decoded on another thread, up to this many batches ahead.
+const BATCHES_AHEAD: usize = 2;
 
 #[derive(Debug, Default, PartialEq)]
 pub struct MergePlan {
@@ -238,7 +242,8 @@ impl Merge {
     fn finish(&self, mut pass: MergePass, plan: &mut MergePlan) -> Result<()> {
         if let Some(base) = &self.base {
             let mut first = 0;
-            for batch in self.base_rows(base, &pass.probe.schema, RowFilter::All)? {
+            let keys = self.base_rows(base, &pass.probe.schema, RowFilter::All)?;
+            for batch in pipeline::ahead(keys, self.env.threads, BATCHES_AHEAD)? {
                 let batch = batch?;
                 pass.meet_base(&batch, first, plan).context(&base.location)?;
                 first += batch.num_rows() as u64;
