@@ -3,17 +3,18 @@
 
 use std::fs::{self, File, Metadata};
 use std::io::{self, BufWriter, Read, Seek, SeekFrom, Write};
-use std::os::fd::AsRawFd;
+
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::thread::JoinHandle;
 
 use bytes::Bytes;
 
 use super::{Backend, DirectoryListing, Location, ObjectInfo, Put, ReadRange, Sink, owner};
 use crate::error::{Result, bail};
 
-/// A long file starts its way to the disk in steps of this size, so that the last sync is short.
-const WRITE_BACK_STEP: usize = 8 << 20;
+/// A long file is synced behind its writer in steps of this size, so that the last sync is short.
+const SYNC_STEP: usize = 8 << 20;
 
 pub struct LocalBackend;
 
@@ -120,7 +121,8 @@ impl Backend for LocalBackend {
 struct TemporaryFile {
     file: BufWriter<File>,
     path: PathBuf,
-    unsent: usize,
+    unsynced: usize,
+    syncing: Option<JoinHandle<io::Result<()>>>,
     finished: bool,
 }
 
@@ -128,22 +130,29 @@ impl TemporaryFile {
     fn create(path: &Path) -> Result<Self> {
         create_directories(path.parent().unwrap_or(path))?;
         let file = BufWriter::with_capacity(128 << 10, File::create_new(path)?);
-        let new = Self { file, path: path.to_owned(), unsent: 0, finished: false };
+        let new = Self { file, path: path.to_owned(), unsynced: 0, syncing: None, finished: false };
         owner::inherit(path, || new.file.get_ref().try_clone())?;
         Ok(new)
+    }
+
+    /// The kernel reports a failed write to only one sync, so the result of each must be taken.
+    fn wait_for_sync(&mut self) -> io::Result<()> {
+        let Some(syncing) = self.syncing.take() else { return Ok(()) };
+        syncing.join().unwrap_or_else(|_| Err(io::Error::other("a bug in tarnfs ended a sync")))
     }
 }
 
 impl Write for TemporaryFile {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let written = self.file.write(bytes)?;
-        self.unsent += written;
-        if self.unsent >= WRITE_BACK_STEP {
-            self.unsent = 0;
-            let descriptor = self.file.get_ref().as_raw_fd();
-            // SAFETY: the descriptor is open. This is only advice; `finish` reports failures.
-            unsafe { libc::sync_file_range(descriptor, 0, 0, libc::SYNC_FILE_RANGE_WRITE) };
+        if self.unsynced >= SYNC_STEP && self.syncing.as_ref().is_none_or(JoinHandle::is_finished) {
+            self.wait_for_sync()?;
+            let (file, thread) = (self.file.get_ref().try_clone()?, std::thread::Builder::new());
+            // If no thread can be had, the last sync does all the work.
+            self.syncing = thread.name("sync".into()).spawn(move || file.sync_data()).ok();
+            self.unsynced = 0;
         }
+        let written = self.file.write(bytes)?;
+        self.unsynced += written;
         Ok(written)
     }
 
@@ -156,6 +165,7 @@ impl Sink for TemporaryFile {
     fn finish(mut self: Box<Self>) -> Result<()> {
         self.file.flush()?;
         self.file.get_ref().sync_data()?;
+        self.wait_for_sync()?;
         sync_directory(self.path.parent().unwrap_or(&self.path))?;
         self.finished = true;
         Ok(())

@@ -4,7 +4,7 @@
 //! at a time through levels, statistics and a hash table. With the whole chunk at hand, each of
 //! those is one tight pass, and a dictionary that will not pay is abandoned before any page uses it.
 
-use std::hash::{Hash, Hasher};
+use std::hash::Hash;
 
 use arrow::array::{Array, ArrayRef, ArrowPrimitiveType, AsArray, NullBufferBuilder};
 use arrow::buffer::NullBuffer;
@@ -72,10 +72,8 @@ struct Dictionary<V> {
 }
 
 trait PlainValue: Copy + Ord + Hash {
-    fn is_below(self, other: Self) -> bool {
-        self < other
-    }
-
+    /// The least and the greatest.
+    fn bounds(values: &[Self]) -> Option<(Self, Self)>;
     fn plain_len(self) -> usize;
     fn put_plain(values: &[Self], out: &mut Vec<u8>);
 }
@@ -83,6 +81,10 @@ trait PlainValue: Copy + Ord + Hash {
 macro_rules! integer_value {
     ($($integer:ty),+) => {$(
         impl PlainValue for $integer {
+            fn bounds(values: &[Self]) -> Option<(Self, Self)> {
+                values.iter().copied().min().zip(values.iter().copied().max())
+            }
+
             fn plain_len(self) -> usize {
                 size_of::<Self>()
             }
@@ -97,10 +99,19 @@ macro_rules! integer_value {
 integer_value!(i32, i64);
 
 impl PlainValue for &[u8] {
-    /// Most text differs from a bound in its first byte, which spares a call.
-    #[inline]
-    fn is_below(self, other: Self) -> bool {
-        self.first().cmp(&other.first()).then_with(|| self.cmp(other)).is_lt()
+    fn bounds(values: &[Self]) -> Option<(Self, Self)> {
+        // Most text differs from a bound in its first byte, which spares a call.
+        let is_below = |a: Self, b: Self| a.first().cmp(&b.first()).then_with(|| a.cmp(b)).is_lt();
+        let first = *values.first()?;
+        let (mut min, mut max) = (first, first);
+        for value in values {
+            if is_below(value, min) {
+                min = value;
+            } else if is_below(max, value) {
+                max = value;
+            }
+        }
+        Some((min, max))
     }
 
     fn plain_len(self) -> usize {
@@ -178,8 +189,8 @@ fn text<T: ByteArrayType>(column: &PageDestination, arrays: &[&ArrayRef]) -> Res
         let (bytes, ends) = (array.value_data(), array.value_offsets().windows(2));
         values.extend(ends.map(|ends| &bytes[ends[0].as_usize()..ends[1].as_usize()]));
     });
-    let dictionary = Dictionary::hashed_by(&chunk.values, TextKey::of);
-    let exact = bounds(dictionary.as_ref().map_or(&chunk.values, |dictionary| &dictionary.entries));
+    let dictionary = Dictionary::of_text(&chunk.values);
+    let exact = PlainValue::bounds(dictionary.as_ref().map_or(&chunk.values, |it| &it.entries));
     let cut = exact.and_then(|(min, max)| Some((lower_bound(min), upper_bound(max)?)));
     let (min_is_exact, max_is_exact) = exact
         .zip(cut.as_ref())
@@ -189,36 +200,6 @@ fn text<T: ByteArrayType>(column: &PageDestination, arrays: &[&ArrayRef]) -> Res
     let statistics = statistics.with_min_is_exact(min_is_exact).with_max_is_exact(max_is_exact);
     let bound_rows = chunk.rows_with(exact.filter(|_| min_is_exact && max_is_exact));
     chunk.pages(column, dictionary.as_ref())?.finish(Statistics::ByteArray(statistics), bound_rows)
-}
-
-/// Text as a dictionary's key. Most is short, and is then compared in registers, with no call.
-#[derive(PartialEq, Eq)]
-struct TextKey<'a> {
-    /// The length, and bytes from each end, which overlap if they must.
-    ends: (usize, u64, u64),
-    middle: Option<&'a [u8]>,
-}
-
-impl<'a> TextKey<'a> {
-    #[inline]
-    fn of(text: &'a [u8]) -> Self {
-        let len = text.len();
-        let (first, last) = match text.first_chunk().zip(text.last_chunk()) {
-            Some((first, last)) => (u64::from_ne_bytes(*first), u64::from_ne_bytes(*last)),
-            None => (text.iter().fold(0, |all, byte| all << 8 | u64::from(*byte)), 0),
-        };
-        Self { ends: (len, first, last), middle: (len > 16).then(|| &text[8..len - 8]) }
-    }
-}
-
-impl Hash for TextKey<'_> {
-    #[inline]
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        let (len, first, last) = self.ends;
-        state.write_u64(first);
-        state.write_u64(last ^ len as u64);
-        self.middle.into_iter().for_each(|middle| state.write(middle));
-    }
 }
 
 /// A prefix that does not end inside a UTF-8 character.
@@ -234,20 +215,6 @@ fn upper_bound(max: &[u8]) -> Option<Vec<u8>> {
         Some(last) => Some([&max[..last], &[max[last] + 1]].concat()),
         None => (max.len() <= MAX_BOUND_BYTES).then(|| max.to_vec()),
     }
-}
-
-fn bounds<V: PlainValue>(values: &[V]) -> Option<(V, V)> {
-    let first = *values.first()?;
-    let (mut min, mut max) = (first, first);
-    // New bounds are rare, so these branches are predicted, and no value waits for the one before.
-    for value in values {
-        if value.is_below(min) {
-            min = *value;
-        } else if max.is_below(*value) {
-            max = *value;
-        }
-    }
-    Some((min, max))
 }
 
 impl<V> ChunkValues<V> {
@@ -291,7 +258,7 @@ impl<V: PlainValue> ChunkValues<V> {
     where
         V: Into<i64>,
     {
-        let bounds = bounds(&self.values);
+        let bounds = V::bounds(&self.values);
         let dictionary = bounds.and_then(|(min, max)| {
             let distance = |value: V| value.into().abs_diff(min.into()) as usize;
             // Where values lie close together, an array does the work of a hash table.
@@ -301,7 +268,11 @@ impl<V: PlainValue> ChunkValues<V> {
             let mut known = vec![u16::MAX; distance(max) + 1];
             Dictionary::build(&self.values, |value, next| {
                 let index = &mut known[distance(value)];
-                *index = next.min(*index);
+                if *index == u16::MAX {
+                    // Without this hint every value stores its index, and the next equal one waits for that.
+                    std::hint::cold_path();
+                    *index = next;
+                }
                 *index
             })
         });
@@ -342,18 +313,35 @@ impl<V: PlainValue> ChunkValues<V> {
     }
 }
 
+impl<'a> Dictionary<&'a [u8]> {
+    /// Most columns that repeat have a handful of words. Three bytes and the length tell those apart
+    /// sooner than a hash of all their bytes, so they choose a place in a small table that is tried first.
+    fn of_text(values: &[&'a [u8]]) -> Option<Self> {
+        let mut recent: [Option<(&[u8], u16)>; 256] = [None; 256];
+        let mut hashed = Self::hash_table(values);
+        Self::build(values, |text, next| {
+            let Some((first, last)) = text.first().zip(text.last()) else {
+                return hashed(text, next);
+            };
+            let sample = [*first, text[text.len() / 2], *last, text.len() as u8];
+            let place = u32::from_le_bytes(sample).wrapping_mul(0x9e37_79b1) >> 24;
+            match &mut recent[place as usize] {
+                Some((known, index)) if *known == text => *index,
+                other => other.insert((text, hashed(text, next))).1,
+            }
+        })
+    }
+}
+
 impl<V: PlainValue> Dictionary<V> {
     fn hashed(values: &[V]) -> Option<Self> {
-        Self::hashed_by(values, |value| value)
+        Self::build(values, Self::hash_table(values))
     }
 
-    fn hashed_by<K: Hash + Eq>(values: &[V], key: impl Fn(V) -> K) -> Option<Self> {
+    /// An `index` for [`Dictionary::build`] that suits any values.
+    fn hash_table(values: &[V]) -> impl FnMut(V, u16) -> u16 {
         let mut known = hashbrown::HashMap::with_capacity(Self::most_entries(values) + 1);
-        // Nearly every value is known already, and finding one is quicker than making an entry.
-        Self::build(values, |value, next| match known.get(&key(value)) {
-            Some(index) => *index,
-            None => *known.entry(key(value)).or_insert(next),
-        })
+        move |value, next| *known.entry(value).or_insert(next)
     }
 
     fn most_entries(values: &[V]) -> usize {

@@ -1,6 +1,7 @@
 //! One data file being written, a row group at a time, with its key index segment.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
@@ -36,11 +37,25 @@ pub struct DataFile<'a> {
     /// The columns as they are stored.
     schema: SchemaRef,
     arrow: ArrowSchemaRef,
+    nans: NanCounts,
+    output: Output,
+}
+
+/// Where encoded row groups go.
+struct Output {
     writer: ChecksumWriter<Upload>,
     /// Given up if the cache's disk fails, since a segment can be built later.
     segment: Option<SegmentWriter>,
-    nans: NanCounts,
     bound_rows: Vec<Vec<Option<ChunkBoundRows>>>,
+    /// A row group that is written while the next is encoded, which would otherwise idle all cores but one.
+    unwritten: Vec<Encoded>,
+}
+
+/// What one thread does while a row group is encoded.
+enum GroupTask<'a> {
+    WritePrevious(&'a mut Output),
+    /// With the job's place in the row group.
+    Encode(usize, EncodingJob),
 }
 
 /// The work on a row group that one thread does.
@@ -72,22 +87,17 @@ impl<'a> DataFile<'a> {
             )]));
         let writer = ChecksumWriter::new(env.store.create(&location)?, arrow.clone(), properties)?;
         let segment = layout.indexed.as_ref().map(|_| SegmentWriter::new(env));
-        Ok(Self {
-            layout,
-            location,
-            partition,
-            writer,
-            segment,
-            nans: NanCounts::new(&schema),
-            bound_rows: Vec::new(),
-            form,
-            schema,
-            arrow,
-        })
+        let output = Output { writer, segment, bound_rows: Vec::new(), unwritten: Vec::new() };
+        let nans = NanCounts::new(&schema);
+        Ok(Self { layout, location, partition, form, schema, arrow, nans, output })
     }
 
-    pub fn len(&self) -> u64 {
-        self.writer.bytes_written()
+    pub fn has_reached(&mut self, bytes: u64) -> Result<bool> {
+        // A row group is seldom larger stored than in memory, and never twice as large.
+        if self.output.writer.bytes_written() + 2 * self.layout.group_bytes as u64 >= bytes {
+            self.output.flush().context(&self.location)?;
+        }
+        Ok(self.output.writer.bytes_written() >= bytes)
     }
 
     /// `alone` says that no other file is being written, so this one may use every core.
@@ -103,20 +113,27 @@ impl<'a> DataFile<'a> {
             // The largest go first, or one of them would end the group with the other cores idle.
             let mut jobs: Vec<_> = jobs.into_iter().enumerate().collect();
             jobs.sort_by_cached_key(|(_, job)| Reverse(job.weight(batches)));
-            let run =
-                |(place, job): (usize, EncodingJob)| Ok((place, job.run(layout, rows, batches)?));
-            let mut encoded = layout.table.env().parallel(jobs, run)?;
-            encoded.sort_by_key(|(place, _)| *place);
-            encoded.into_iter().map(|(_, encoded)| encoded).collect()
+            let tasks = jobs.into_iter().map(|(place, job)| GroupTask::Encode(place, job));
+            let tasks = [GroupTask::WritePrevious(&mut self.output)].into_iter().chain(tasks);
+            let run = |task| match task {
+                GroupTask::WritePrevious(output) => {
+                    output.flush().context(&self.location).map(|()| None)
+                }
+                GroupTask::Encode(place, job) => Ok(Some((place, job.run(layout, rows, batches)?))),
+            };
+            let encoded = layout.table.env().parallel(tasks.collect(), run)?;
+            let by_place: BTreeMap<_, _> = encoded.into_iter().flatten().collect();
+            by_place.into_values().collect()
         } else {
+            self.output.flush().context(&self.location)?;
             jobs.into_iter().map(|job| job.run(layout, rows, batches)).collect::<Result<_>>()?
         };
-        batches.iter().try_for_each(|batch| self.nans.add(batch))?;
-        self.append(encoded).context(&self.location)
+        self.output.unwritten = encoded;
+        batches.iter().try_for_each(|batch| self.nans.add(batch))
     }
 
     fn jobs(&self) -> Result<Vec<EncodingJob>> {
-        let parquet = self.writer.schema();
+        let parquet = self.output.writer.schema();
         let mut library = Vec::new();
         let mut jobs = vec![EncodingJob::Index];
         for (leaf, column) in parquet.columns().iter().enumerate() {
@@ -127,7 +144,7 @@ impl<'a> DataFile<'a> {
                 continue;
             }
             if library.is_empty() {
-                library.extend(self.writer.encoders()?.into_iter().map(Some));
+                library.extend(self.output.writer.encoders()?.into_iter().map(Some));
             }
             match jobs.last_mut() {
                 Some(EncodingJob::Library(last, writers)) if *last == root => {
@@ -140,7 +157,41 @@ impl<'a> DataFile<'a> {
         Ok(jobs)
     }
 
-    fn append(&mut self, encoded: Vec<Encoded>) -> Result<()> {
+    /// Makes the file durable.
+    pub fn finish(mut self) -> Result<Arc<WrittenFile>> {
+        let FileLayout { table, rules, indexed, .. } = self.layout;
+        self.output.flush().context(&self.location)?;
+        let Output { mut writer, segment, bound_rows, .. } = self.output;
+        for entry in self.form.iter_mut().flat_map(|form| form.footer()) {
+            writer.add_to_footer(entry);
+        }
+        let groups = writer.row_groups().to_vec();
+        writer.add_to_footer(BoundRows::footer_entry(&groups, bound_rows)?);
+        let bytes = writer.finish().context(&self.location)?.finish()?;
+        if let Some((segment, (indexed, _))) = segment.zip(indexed.as_ref()) {
+            let _ = segment.finish(table.env(), Some(&indexed.name(&self.location, bytes)));
+        }
+        let firsts = groups.iter().filter_map(|group| group.columns().first());
+        Ok(Arc::new(WrittenFile {
+            location: self.location,
+            bytes,
+            rows: groups.iter().map(|group| group.num_rows() as u64).sum(),
+            spec_id: rules.partition_spec.spec_id(),
+            partition: self.partition,
+            sort_order_id: rules.sort_order.order_id,
+            split_offsets: firsts.map(|chunk| chunk.byte_range().0 as i64).collect(),
+            columns: statistics::describe(&self.schema, &groups, &self.nans),
+        }))
+    }
+}
+
+impl Output {
+    /// Writes the row group that waits, if one does.
+    fn flush(&mut self) -> Result<()> {
+        let encoded = std::mem::take(&mut self.unwritten);
+        if encoded.is_empty() {
+            return Ok(());
+        }
         let bound_rows = encoded.iter().flat_map(|encoded| match encoded {
             Encoded::Index(_) => Vec::new(),
             Encoded::Flat(chunk) => vec![chunk.bound_rows],
@@ -160,31 +211,6 @@ impl<'a> DataFile<'a> {
         self.writer.write_chunks(|group| {
             Ok(encoded.into_iter().try_for_each(|encoded| append(group, encoded))?)
         })
-    }
-
-    /// Makes the file durable.
-    pub fn finish(mut self) -> Result<Arc<WrittenFile>> {
-        let FileLayout { table, rules, indexed, .. } = self.layout;
-        for entry in self.form.iter_mut().flat_map(|form| form.footer()) {
-            self.writer.add_to_footer(entry);
-        }
-        let groups = self.writer.row_groups().to_vec();
-        self.writer.add_to_footer(BoundRows::footer_entry(&groups, self.bound_rows)?);
-        let bytes = self.writer.finish().context(&self.location)?.finish()?;
-        if let Some((segment, (indexed, _))) = self.segment.zip(indexed.as_ref()) {
-            let _ = segment.finish(table.env(), Some(&indexed.name(&self.location, bytes)));
-        }
-        let firsts = groups.iter().filter_map(|group| group.columns().first());
-        Ok(Arc::new(WrittenFile {
-            location: self.location,
-            bytes,
-            rows: groups.iter().map(|group| group.num_rows() as u64).sum(),
-            spec_id: rules.partition_spec.spec_id(),
-            partition: self.partition,
-            sort_order_id: rules.sort_order.order_id,
-            split_offsets: firsts.map(|chunk| chunk.byte_range().0 as i64).collect(),
-            columns: statistics::describe(&self.schema, &groups, &self.nans),
-        }))
     }
 }
 

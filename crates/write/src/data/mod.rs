@@ -243,10 +243,9 @@ impl<'a> DataWriter<'a> {
             }
         };
         file.write_group(&std::mem::take(&mut self.group).batches, true)?;
-        if self.file_bytes.is_none_or(|bytes| file.len() < bytes) {
-            self.open = Some(file);
-        } else {
-            self.files.push(file.finish()?);
+        match self.file_bytes {
+            Some(bytes) if file.has_reached(bytes)? => self.files.push(file.finish()?),
+            _ => self.open = Some(file),
         }
         Ok(())
     }
