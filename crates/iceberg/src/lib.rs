@@ -44,7 +44,7 @@ pub use write::writable::LAST_ORPHAN_SWEEP;
 
 use self::metadata::paths;
 use self::ownership::OtherFormat;
-use self::read::{equality, files, history};
+use self::read::{equality, files, history, one_partition};
 
 /// One version of an Iceberg table's metadata.
 pub struct IcebergTable {
@@ -60,6 +60,8 @@ pub struct IcebergTable {
     columns: Arc<equality::SchemasAndSpecs>,
     history: OnceLock<history::SnapshotHistory>,
     current_files: Mutex<files::CurrentFiles>,
+    /// Shared with later versions, which have most of the same manifests.
+    skimmed: Arc<one_partition::SkimmedEntries>,
     /// What [`IcebergTable::stage`] wrote for each snapshot, to remove if it loses its race.
     staged: Mutex<HashMap<i64, Vec<Location>>>,
 }
@@ -77,8 +79,10 @@ impl IcebergTable {
         pointer: Arc<dyn MetadataPointer>,
         version: MetadataVersion,
         other_format: OtherFormat,
-        earlier_files: Option<Arc<SnapshotFiles>>,
+        earlier: Option<&Self>,
     ) -> Result<Arc<Self>> {
+        // Whoever holds the lock may be waiting on the store, and reuse is only a saving.
+        let earlier_files = earlier.and_then(|it| it.current_files.try_lock()?.latest());
         let root = pointer.root(&version)?;
         let written_at = paths::written_at(&env, &version.metadata, &root)?;
         let refusal = refusal(&*pointer, &version, &other_format, written_at.is_some());
@@ -95,16 +99,15 @@ impl IcebergTable {
             other_format: Mutex::new(other_format),
             history: OnceLock::new(),
             current_files: Mutex::new(files::CurrentFiles::after(earlier_files)),
+            skimmed: earlier.map(|it| it.skimmed.clone()).unwrap_or_default(),
             staged: Mutex::default(),
         }))
     }
 
     /// The same table at a later version. It reuses the slices that did not change.
     fn successor(&self, version: MetadataVersion) -> Result<Arc<Self>> {
-        // Whoever holds the lock may be waiting on the store, and reuse is only a saving.
-        let files = self.current_files.try_lock().and_then(|current| current.latest());
         let other_format = self.other_format.lock().clone();
-        Self::at(self.env.clone(), self.pointer.clone(), version, other_format, files)
+        Self::at(self.env.clone(), self.pointer.clone(), version, other_format, Some(self))
     }
 
     /// The table as it is now, if it has a new version or has become writable or read-only.
@@ -188,18 +191,26 @@ impl Table for IcebergTable {
     }
 
     fn contents(&self, selection: &Selection) -> Result<Arc<Contents>> {
-        let snapshot_id = match selection {
-            Selection::Current => None,
-            Selection::Snapshot(id) => {
-                Some(id.parse().map_err(|_| err!(NotFound, "the table has no snapshot {id}"))?)
-            }
-            Selection::ReadOptimized => bail!(NotFound, "only Hudi tables are read-optimized"),
-        };
-        Ok(self.files(snapshot_id)?.contents.clone())
+        Ok(self.files(snapshot_id(selection)?)?.contents.clone())
+    }
+
+    fn contents_beneath(&self, selection: &Selection, directory: &str) -> Result<Arc<Contents>> {
+        self.slices_beneath(snapshot_id(selection)?, directory)
     }
 
     fn former(&self, since_ms: i64, origin: Option<ViewOrigin>) -> FormerContents<'_> {
         self.former_contents(since_ms, origin)
+    }
+}
+
+/// `None` stands for the current snapshot.
+fn snapshot_id(selection: &Selection) -> Result<Option<i64>> {
+    match selection {
+        Selection::Current => Ok(None),
+        Selection::Snapshot(id) => {
+            id.parse().map(Some).map_err(|_| err!(NotFound, "the table has no snapshot {id}"))
+        }
+        Selection::ReadOptimized => bail!(NotFound, "only Hudi tables are read-optimized"),
     }
 }
 

@@ -217,6 +217,12 @@ pub trait Table: Send + Sync {
     /// Lists slices from metadata alone. Repeated calls are cheap.
     fn contents(&self, selection: &Selection) -> Result<Arc<Contents>>;
 
+    /// At least those slices of [`Table::contents`] that lie beneath a top-level partition
+    /// directory, such as `dt=2025-01-15`. A format may find them without listing the others.
+    fn contents_beneath(&self, selection: &Selection, _directory: &str) -> Result<Arc<Contents>> {
+        self.contents(selection)
+    }
+
     /// What `current/` has shown since a time, likeliest first, to find a superseded path in.
     /// With an origin a view is sought, and without one a partition directory.
     fn former(&self, since_ms: i64, _origin: Option<ViewOrigin>) -> FormerContents<'_> {

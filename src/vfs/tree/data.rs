@@ -129,7 +129,7 @@ impl DataDirectory {
 
     pub fn list(&self) -> Result<NodeList> {
         let table = self.table.table()?;
-        let (layout, snapshot) = (self.layout(self.contents(&table)?)?, self.snapshot(&*table));
+        let (layout, snapshot) = (self.layout_of(&table, None)?, self.snapshot(&*table));
         // A superseded partition stays, empty, so that the paths through it keep opening.
         let Some(directory) = layout.directory(self.levels()) else { return Ok(Vec::new()) };
         if let Some(name) = directory.children.keys().find(|name| name.len() > LEVEL_MAX) {
@@ -153,9 +153,8 @@ impl DataDirectory {
             return Ok(None);
         }
         let table = self.table.table()?;
-        let layout = self.layout(self.contents(&table)?)?;
         for (stem, suffix) in Suffix::readings(name) {
-            if let Some(node) = self.find(&layout, stem, suffix)? {
+            if let Some(node) = self.find(&*self.layout_of(&table, Some(stem))?, stem, suffix)? {
                 return Ok(Some(node.in_snapshot(self.snapshot(&*table))));
             }
         }
@@ -164,7 +163,7 @@ impl DataDirectory {
             return Ok(None);
         }
         // The table may have had no snapshot at all when this was listed.
-        let empty = layout.empty_view();
+        let empty = self.layout_of(&table, Some(name))?.empty_view();
         if self.levels().is_empty() && empty.name() == name {
             return Ok(Some(self.view(name, Arc::new(empty))));
         }
@@ -214,7 +213,7 @@ impl DataDirectory {
 
     fn one_file(&self, form: Form) -> Result<Node> {
         let table = self.table.table()?;
-        let layout = self.layout(self.contents(&table)?)?;
+        let layout = self.layout_of(&table, None)?;
         let slices = layout
             .directory(&self.path)
             .map(|directory| directory.all_slices())
@@ -248,10 +247,24 @@ impl DataDirectory {
         }
     }
 
-    fn contents(&self, table: &Arc<dyn Table>) -> Result<Arc<Contents>> {
+    /// A layout that has all of this directory, or at least its entry `name`.
+    fn layout_of(
+        &self,
+        table: &Arc<dyn Table>,
+        name: Option<&str>,
+    ) -> Result<Arc<DirectoryLayout>> {
+        let child = name.filter(|name| !self.flat && name.contains('='));
+        self.layout(self.contents(table, self.path.first().map(String::as_str).or(child))?)
+    }
+
+    /// The slices that it shows, or at least those beneath a top-level partition directory.
+    fn contents(&self, table: &Arc<dyn Table>, beneath: Option<&str>) -> Result<Arc<Contents>> {
         let env = self.table.env();
         match &self.rows {
-            ShownRows::Of(selection) => table.contents(selection),
+            ShownRows::Of(selection) => match beneath {
+                Some(directory) => table.contents_beneath(selection, directory),
+                None => table.contents(selection),
+            },
             ShownRows::Changes { range, is_diff } => {
                 let changes = Changes::parse(env, table, range)?.as_diff(*is_diff);
                 env.memory.memo(&ChangesKey(self.table.serial(), &changes.id()), || {

@@ -93,6 +93,27 @@ impl<'a> AvroValue<'a> {
     }
 }
 
+/// Spares the decoding of records that will not be used: once the field with this id fails the
+/// test, the record's later lists are passed over, and read as null.
+pub type Skim<'s> = (i32, &'s dyn Fn(&AvroValue) -> bool);
+
+/// The state of reading one record.
+struct RecordReading<'s> {
+    /// How many more values the record may have.
+    budget: usize,
+    skim: Option<Skim<'s>>,
+    is_unwanted: bool,
+}
+
+impl RecordReading<'_> {
+    #[inline]
+    fn count_value(&mut self) -> Result<()> {
+        let too_many = || err!(Limit, "has a record of over {MAX_RECORD_VALUES} values");
+        self.budget = self.budget.checked_sub(1).ok_or_else(too_many)?;
+        Ok(())
+    }
+}
+
 /// As much of a schema as decides the encoding.
 enum AvroShape {
     Null,
@@ -140,10 +161,12 @@ impl AvroShape {
         })
     }
 
-    /// `budget` is how many more values the record may have.
-    fn decode<'a>(&self, input: &mut AvroCursor<'a>, budget: &mut usize) -> Result<AvroValue<'a>> {
-        let too_many = || err!(Limit, "has a record of over {MAX_RECORD_VALUES} values");
-        *budget = budget.checked_sub(1).ok_or_else(too_many)?;
+    fn decode<'a>(
+        &self,
+        input: &mut AvroCursor<'a>,
+        reading: &mut RecordReading,
+    ) -> Result<AvroValue<'a>> {
+        reading.count_value()?;
         Ok(match self {
             Self::Null => AvroValue::Null,
             Self::Boolean => AvroValue::Boolean(input.array()? != [0]),
@@ -152,20 +175,44 @@ impl AvroShape {
             Self::Double => AvroValue::Double(f64::from_le_bytes(input.array()?)),
             Self::Bytes => AvroValue::borrowed(input.bytes()?),
             Self::Fixed(size) => AvroValue::borrowed(input.take(*size)?),
-            Self::Union(branches) => input.choose(branches)?.decode(input, budget)?,
+            Self::Union(branches) => input.choose(branches)?.decode(input, reading)?,
+            Self::List(_) if reading.is_unwanted => {
+                self.skip(input, reading)?;
+                AvroValue::Null
+            }
             Self::List(item) => {
                 let mut items = Vec::new();
-                input.items(|input| item.decode(input, budget).map(|item| items.push(item)))?;
+                input.items(|input| item.decode(input, reading).map(|item| items.push(item)))?;
                 AvroValue::List(items)
             }
             Self::Record(fields) => {
                 let mut values = Vec::with_capacity(fields.len());
                 for (id, shape) in fields {
-                    values.push((*id, shape.decode(input, budget)?));
+                    let value = shape.decode(input, reading)?;
+                    if let Some((_, is_wanted)) = reading.skim.filter(|(tested, _)| tested == id) {
+                        reading.is_unwanted = !is_wanted(&value);
+                    }
+                    values.push((*id, value));
                 }
                 AvroValue::Record(values)
             }
         })
+    }
+
+    fn skip(&self, input: &mut AvroCursor, reading: &mut RecordReading) -> Result<()> {
+        match self {
+            Self::Long => _ = input.varint()?,
+            Self::Bytes => _ = input.bytes()?,
+            Self::List(item) => input.items(|input| {
+                reading.count_value()?;
+                item.skip(input, reading)
+            })?,
+            Self::Record(fields) => {
+                fields.iter().try_for_each(|(_, shape)| shape.skip(input, reading))?;
+            }
+            _ => _ = self.decode(input, reading)?,
+        }
+        Ok(())
     }
 
     fn encode(&self, value: &AvroValue, out: &mut Vec<u8>) -> Result<()> {
@@ -215,7 +262,11 @@ fn put_sized(bytes: &[u8], out: &mut Vec<u8>) {
 }
 
 /// Calls `each` with every record of a file.
-pub fn read(file: &[u8], mut each: impl FnMut(AvroValue) -> Result<()>) -> Result<()> {
+pub fn read(
+    file: &[u8],
+    skim: Option<Skim>,
+    mut each: impl FnMut(AvroValue) -> Result<()>,
+) -> Result<()> {
     let mut input = AvroCursor(file);
     let header = input.container_header().map_err(|_| damaged())?;
     let (schema, marker) = (header.schema(), header.sync_marker);
@@ -235,7 +286,8 @@ pub fn read(file: &[u8], mut each: impl FnMut(AvroValue) -> Result<()>) -> Resul
             return Err(damaged());
         }
         for _ in 0..count {
-            each(shape.decode(&mut records, &mut { MAX_RECORD_VALUES })?)?;
+            let mut reading = RecordReading { budget: MAX_RECORD_VALUES, skim, is_unwanted: false };
+            each(shape.decode(&mut records, &mut reading)?)?;
         }
         if input.array()? != marker || !records.0.is_empty() {
             return Err(damaged());

@@ -3,7 +3,9 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use iceberg::spec::{DataContentType, DataFileFormat, Datum, ManifestFile, PrimitiveType, Struct};
+use iceberg::spec::{
+    DataContentType, DataFileFormat, Datum, Literal, ManifestFile, PrimitiveType, Struct,
+};
 use xxhash_rust::xxh3::{xxh3_128, xxh3_128_with_seed};
 
 use tarnfs_base::error::{Context, Result, bail, err};
@@ -32,6 +34,18 @@ pub(crate) struct Manifest {
     pub thinned: HashSet<Struct>,
 }
 
+/// The entries that have a value at a place in their partition tuple.
+pub(crate) struct OnePartition {
+    pub place: usize,
+    pub value: Literal,
+}
+
+impl OnePartition {
+    fn has(&self, tuple: &Struct) -> bool {
+        tuple.fields().get(self.place).is_some_and(|value| value.as_ref() == Some(&self.value))
+    }
+}
+
 /// An entry, with everything that it inherits from the manifest list filled in.
 pub(crate) struct ManifestRecord<'a> {
     pub snapshot_id: i64,
@@ -58,6 +72,7 @@ impl IcebergTable {
                 listed,
                 &bytes,
                 &self.tuple_type(self.spec(spec_id)?),
+                None,
                 |status, record| {
                     if status == DELETED {
                         removed.push(Arc::new(self.entry(spec_id, record, &key)?));
@@ -84,10 +99,21 @@ impl IcebergTable {
     ) -> Result<Arc<Manifest>> {
         let key = self.manifest_key(listed)?;
         self.env.memory.memo(&ManifestKey(&key), || {
-            let manifest = self.parse(listed, &bytes()?, &key).context(&listed.manifest_path)?;
+            let manifest = self.parse(listed, &bytes()?, None)?;
             let weight = manifest.live.iter().map(|entry| weight(entry)).sum();
             Ok((manifest, weight))
         })
+    }
+
+    /// Nothing keeps it in memory, or may take it for the whole manifest.
+    pub(crate) fn part_of_manifest(
+        &self,
+        listed: &ManifestFile,
+        only: &OnePartition,
+    ) -> Result<Arc<Manifest>> {
+        let location = self.resolve(&listed.manifest_path)?;
+        paths::decode(&self.env, &location, |bytes| self.parse(listed, &bytes, Some(only)))
+            .map(Arc::new)
     }
 
     pub(crate) fn manifest_key(&self, listed: &ManifestFile) -> Result<String> {
@@ -108,15 +134,26 @@ impl IcebergTable {
         key
     }
 
-    fn parse(&self, listed: &ManifestFile, bytes: &[u8], key: &str) -> Result<Manifest> {
+    fn parse(
+        &self,
+        listed: &ManifestFile,
+        bytes: &[u8],
+        only: Option<&OnePartition>,
+    ) -> Result<Manifest> {
         let tuple = self.tuple_type(self.spec(listed.partition_spec_id)?);
         let key_types = self.key_types();
-        let mut live = Vec::new();
-        let thinned = read_live(listed, bytes, &tuple, |record| {
-            live.push(Arc::new(self.entry(listed.partition_spec_id, record, &key_types)?));
+        let (mut live, mut thinned) = (Vec::new(), HashSet::new());
+        let keep = |status, record: ManifestRecord| {
+            match status {
+                DELETED => _ = thinned.insert(record.partition),
+                _ => {
+                    live.push(Arc::new(self.entry(listed.partition_spec_id, record, &key_types)?))
+                }
+            }
             Ok(())
-        })?;
-        Ok(Manifest { key: key.to_owned(), live, thinned })
+        };
+        read_entries(listed, bytes, &tuple, only, keep).context(&listed.manifest_path)?;
+        Ok(Manifest { key: self.manifest_key(listed)?, live, thinned })
     }
 
     fn entry(
@@ -162,34 +199,20 @@ impl IcebergTable {
     }
 }
 
-/// Calls `each` with every live entry, and returns the partitions of the deleted ones.
-pub(crate) fn read_live(
-    listed: &ManifestFile,
-    bytes: &[u8],
-    tuple: &TupleType,
-    mut each: impl FnMut(ManifestRecord) -> Result<()>,
-) -> Result<HashSet<Struct>> {
-    let mut thinned = HashSet::new();
-    read_entries(listed, bytes, tuple, |status, record| {
-        if status != DELETED {
-            return each(record);
-        }
-        thinned.insert(record.partition);
-        Ok(())
-    })?;
-    Ok(thinned)
-}
-
-/// Calls `each` with every entry and its status.
+/// Calls `each` with every entry, or `only` those of one partition, and its status.
 pub(crate) fn read_entries(
     listed: &ManifestFile,
     bytes: &[u8],
     tuple: &TupleType,
+    only: Option<&OnePartition>,
     mut each: impl FnMut(i64, ManifestRecord) -> Result<()>,
 ) -> Result<()> {
     let mut next_row_id = listed.first_row_id;
     let mut live = 0u64;
-    avro::read(bytes, |mut entry| {
+    let is_wanted = |partition: &Struct| only.is_none_or(|only| only.has(partition));
+    // A partition that cannot be decoded fails below.
+    let test = |stored: &AvroValue| partition::decode(stored, tuple).is_ok_and(|it| is_wanted(&it));
+    avro::read(bytes, only.map(|_| (102, &test as _)), |mut entry| {
         let mut file = entry.take(2);
         let partition = partition::decode(file.get(102), tuple)?;
         let status = entry
@@ -207,6 +230,9 @@ pub(crate) fn read_entries(
             *next = next.saturating_add(file.get(103).long().unwrap_or(0));
         }
         live += u64::from(status != DELETED);
+        if !is_wanted(&partition) {
+            return Ok(());
+        }
         let sequence_number = entry.get(3).long().unwrap_or(listed.sequence_number);
         let own = if status == ADDED { listed.sequence_number } else { sequence_number };
         each(

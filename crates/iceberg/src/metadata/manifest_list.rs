@@ -126,7 +126,7 @@ fn live_files(manifests: &[ManifestFile], content: ManifestContentType) -> Optio
 
 fn decode_list(bytes: &[u8]) -> Result<Vec<ManifestFile>> {
     let mut manifests = Vec::new();
-    avro::read(bytes, |record| decode(&record).map(|manifest| manifests.push(manifest)))?;
+    avro::read(bytes, None, |record| decode(&record).map(|manifest| manifests.push(manifest)))?;
     Ok(manifests)
 }
 

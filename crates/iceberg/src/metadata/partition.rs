@@ -1,5 +1,6 @@
 //! A file's partition tuple: its type, its form in a manifest, and its spelling in a path.
 
+use chrono::{Datelike, NaiveDateTime};
 use iceberg::spec::{
     Datum, Literal, PartitionField, PartitionSpec, PrimitiveLiteral, PrimitiveType, Struct,
     Transform, Type,
@@ -22,7 +23,7 @@ impl IcebergTable {
         spec.fields().iter().map(|field| (field.field_id, self.result_type(field))).collect()
     }
 
-    fn result_type(&self, field: &PartitionField) -> Option<PrimitiveType> {
+    pub(crate) fn result_type(&self, field: &PartitionField) -> Option<PrimitiveType> {
         match field.transform {
             Transform::Unknown => None,
             Transform::Day => Some(PrimitiveType::Date),
@@ -94,6 +95,28 @@ pub(crate) fn spell(
         Transform::Bucket(_) => level_value(&int, value),
         _ => level_value(source, value.map(|value| retype(value, source)).as_ref()),
     }
+}
+
+/// The one result of a transform, of type `of`, that [`spell`] spells so. It knows whole numbers,
+/// dates, periods and text.
+pub(crate) fn unspell(transform: Transform, of: &PrimitiveType, text: &str) -> Option<Datum> {
+    let start = |rest: &str| {
+        NaiveDateTime::parse_from_str(&format!("{text}{rest}:00"), "%Y-%m-%d-%H:%M").ok()
+    };
+    let hours = |time: NaiveDateTime| i32::try_from(time.and_utc().timestamp() / 3600).ok();
+    let months = |time: NaiveDateTime| (time.year() - 1970) * 12 + time.month0().cast_signed();
+    let value = match (transform, of) {
+        (Transform::Year, _) => Datum::int(months(start("-01-01-00")?) / 12),
+        (Transform::Month, _) => Datum::int(months(start("-01-00")?)),
+        (Transform::Hour, _) => Datum::int(hours(start("")?)?),
+        (_, PrimitiveType::Date) => Datum::date(hours(start("-00")?)? / 24),
+        (_, PrimitiveType::Int) => Datum::int(text.parse::<i32>().ok()?),
+        (_, PrimitiveType::Long) => Datum::long(text.parse::<i64>().ok()?),
+        (_, PrimitiveType::String) => Datum::string(text),
+        _ => return None,
+    };
+    let spelled = spell(transform, &Type::Primitive(of.clone()), Some(&value.clone().into()));
+    (spelled.ok()?? == text).then_some(value)
 }
 
 /// A value in the type that its column had before, or has after, a widening.

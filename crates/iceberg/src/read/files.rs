@@ -25,7 +25,7 @@ memo_key!(FilesKey(&'a Location, Uuid, i32, Option<i64>, u128) => SnapshotFiles)
 /// Each pair of a data file and a delete file that applies to it costs 16 bytes.
 const MAX_PAIRS: usize = 20_000_000;
 /// A guess at a [`LiveFile`] with its slice.
-const FILE_BYTES: usize = 640;
+pub(super) const FILE_BYTES: usize = 640;
 
 pub struct SnapshotFiles {
     /// Oldest first.
@@ -64,9 +64,31 @@ impl IcebergTable {
     /// A snapshot's files under its own schema, or for `None` the current ones under the newest.
     pub fn files(&self, snapshot_id: Option<i64>) -> Result<Arc<SnapshotFiles>> {
         let Some(id) = snapshot_id else { return self.current_files() };
-        let snapshot = self.snapshot(id)?;
-        let layout = self.layout(&snapshot.schema(self.metadata())?, self.specs_at(snapshot)?)?;
-        self.files_under(Some(id), &layout)
+        self.files_under(Some(id), &self.own_layout(id)?)
+    }
+
+    /// The slices of [`IcebergTable::files`], or only those beneath a top-level partition directory.
+    pub(crate) fn slices_beneath(
+        &self,
+        snapshot_id: Option<i64>,
+        directory: &str,
+    ) -> Result<Arc<Contents>> {
+        // The files of one snapshot spare another nearly all its reading.
+        let has_read_some = self.current_files.lock().files.is_some();
+        let id = snapshot_id.or(self.metadata().current_snapshot_id());
+        if let Some(id) = id.filter(|_| !has_read_some) {
+            let layout =
+                snapshot_id.map_or_else(|| self.current_layout(), |_| self.own_layout(id))?;
+            if let Some(contents) = self.one_partition(id, &layout, directory)? {
+                return Ok(contents);
+            }
+        }
+        Ok(self.files(snapshot_id)?.contents.clone())
+    }
+
+    fn own_layout(&self, snapshot_id: i64) -> Result<SnapshotLayout> {
+        let snapshot = self.snapshot(snapshot_id)?;
+        self.layout(&snapshot.schema(self.metadata())?, self.specs_at(snapshot)?)
     }
 
     /// The last spec that the table had taken on at a snapshot. Only tarnfs records it.
@@ -123,6 +145,17 @@ impl IcebergTable {
         similar: Option<&SnapshotFiles>,
     ) -> Result<SnapshotFiles> {
         let manifests = id.map_or(Ok(Vec::new()), |id| self.read_manifests(id, similar))?;
+        self.pair_all(id, layout, manifests, similar)
+    }
+
+    /// Gives each data file in some manifests the delete files in them that apply to it.
+    pub(super) fn pair_all(
+        &self,
+        id: Option<i64>,
+        layout: &SnapshotLayout,
+        manifests: Vec<(ManifestFile, Arc<Manifest>)>,
+        similar: Option<&SnapshotFiles>,
+    ) -> Result<SnapshotFiles> {
         let entries = manifests.iter().flat_map(|(_, manifest)| &manifest.live);
         let (mut data, mut deletes): (Vec<_>, Vec<_>) =
             entries.partition(|entry| entry.content == DataContentType::Data);

@@ -22,7 +22,7 @@ pub(crate) struct SnapshotLayout {
     pub levels: Vec<Level>,
     pub mapping: Mapping,
     /// The partition field behind each level.
-    fields: Vec<PartitionField>,
+    pub fields: Vec<PartitionField>,
 }
 
 /// What every slice of one partition has in common.
@@ -104,7 +104,7 @@ pub(crate) fn constants(
 }
 
 /// Where a spec has the same transform of the same column, under any name.
-fn position(spec: &PartitionSpec, field: &PartitionField) -> Option<usize> {
+pub(super) fn position(spec: &PartitionSpec, field: &PartitionField) -> Option<usize> {
     let same = |other: &PartitionField| {
         (other.source_id, other.transform) == (field.source_id, field.transform)
     };

@@ -8,4 +8,5 @@ pub mod former;
 pub mod history;
 pub mod layout;
 pub mod name_mapping;
+pub mod one_partition;
 mod superseded;

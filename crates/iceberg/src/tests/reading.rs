@@ -179,7 +179,7 @@ fn a_damaged_manifest_is_an_error_and_never_fewer_files() {
     let refused = (0..500).filter(|_| {
         let mut bytes = whole.to_vec();
         bytes[random.usize(..whole.len())] = random.u8(..);
-        avro::read(&bytes, |_| Ok(())).is_err()
+        avro::read(&bytes, None, |_| Ok(())).is_err()
     });
     assert!(refused.count() > 100);
 }
@@ -191,7 +191,7 @@ fn a_small_manifest_cannot_ask_for_any_number_of_values() {
         let mut writer = avro::AvroFileWriter::new(&schema, &[], [0; 16]).unwrap();
         let list = avro::AvroValue::List(vec![avro::AvroValue::Long(0); items]);
         writer.append(&avro::AvroValue::Record(vec![(1, list)])).unwrap();
-        avro::read(&writer.finish().unwrap(), |_| Ok(()))
+        avro::read(&writer.finish().unwrap(), None, |_| Ok(()))
     };
     read(1_000_000).unwrap();
     assert!(read(1 << 20).unwrap_err().to_string().contains("over 1048576 values"));
@@ -216,7 +216,7 @@ fn avro_from_another_library_is_read_under_every_codec() {
             read.extend(record.get(7).text().map(str::to_owned));
             Ok(())
         };
-        avro::read(&writer.into_inner().unwrap(), each).unwrap();
+        avro::read(&writer.into_inner().unwrap(), None, each).unwrap();
         assert_eq!(read, paths, "{codec:?}");
     }
 }

@@ -149,7 +149,7 @@ impl Rewriter<'_> {
         let mut writer = ManifestWriter::new(table, commit, old.partition_spec_id, old.content)?;
         let bytes = paths::fetch(&table.env, &table.resolve(&old.manifest_path)?)?;
         let tuple = table.tuple_type(table.spec(old.partition_spec_id)?);
-        manifest::read_entries(old, &bytes, &tuple, |status, mut record| {
+        manifest::read_entries(old, &bytes, &tuple, None, |status, mut record| {
             self.entry(status, &mut record)?;
             writer.append(status, record)
         })

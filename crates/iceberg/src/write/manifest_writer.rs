@@ -124,7 +124,10 @@ impl<'a> ManifestWriter<'a> {
     ) -> Result<()> {
         let location = self.table.resolve(&older.manifest_path)?;
         let bytes = paths::fetch(&self.table.env, &location)?;
-        manifest::read_live(older, &bytes, &self.tuple.clone(), |mut record| {
+        manifest::read_entries(older, &bytes, &self.tuple.clone(), None, |status, mut record| {
+            if status == DELETED {
+                return Ok(());
+            }
             let path = record.file.get(100).text().unwrap_or_default();
             if !removed.contains(&(path, record.file.get(144).long())) {
                 return self.append(EXISTING, record);
