@@ -292,6 +292,15 @@ def test_a_table_that_never_stops_changing_is_compacted_with_no_row_regained(tar
     assert mount.errors() == ""
 
 
+def test_a_burst_of_commits_is_expired_before_the_minute_is_up(tarnfs, warehouse):
+    churned(tarnfs, warehouse / "t", tarnfs__max_snapshots=2)
+    mount = tarnfs.mount(warehouse)
+    wait_for(lambda: mount.metric("expired_snapshots_total"), "the first expiry")
+    for n in range(120):
+        drop(mount, n, [(n, "a", 1, "x")])
+    wait_for(lambda: mount.metric("expired_snapshots_total") > 100, "another", 30)
+
+
 def test_max_snapshots_expires_in_the_background_and_status_warns(tarnfs, warehouse):
     table = churned(tarnfs, warehouse / "t", tarnfs__max_snapshots=2)
     mount = tarnfs.mount(warehouse)

@@ -23,6 +23,10 @@ const QUIET: Duration = Duration::from_secs(15);
 const LONGEST_POLL_PAUSE: Duration = Duration::from_mins(15);
 /// Each expiry writes a metadata file, so snapshots go in batches.
 const EXPIRY_INTERVAL: Duration = Duration::from_mins(1);
+/// But every commit pays for the snapshots that wait. So a batch of this many goes at once, if it
+/// is also this fraction of the table's snapshots.
+const EXPIRY_BATCH: usize = 100;
+const EXPIRY_SHARE: usize = 8;
 /// Late rows of a cold partition collect for this long, and are then moved together.
 const TIER_INTERVAL: Duration = Duration::from_mins(10);
 const FIRST_SWEEP: Duration = Duration::from_hours(1);
@@ -191,7 +195,9 @@ impl UpkeepState {
             }
             work => work?,
         };
-        let expires = work.expires && now >= self.expiry_at;
+        let full_batch = EXPIRY_BATCH.max(table.snapshots().len() / EXPIRY_SHARE);
+        let expires = work.expires
+            && (now >= self.expiry_at || work.backlog.snapshots_to_expire >= full_batch);
         let tiers = (now >= self.tier_at || quiet && self.settled != looked_at)
             && self.has_files_to_tier(visit, &*table);
         if !work.tasks.is_empty() || tiers || expires || sweeps {
