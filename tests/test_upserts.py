@@ -496,3 +496,37 @@ def test_a_lookup_builds_the_index_of_only_the_files_whose_bounds_hold_a_key(tab
     assert table.mount.metric("index_segments_built_total") == 0
     assert table.remount().drop([{"id": "b" * 80 + "2", "v": 1}]) == {"updated": 1}
     assert table.mount.metric("index_segments_built_total") == 1
+
+
+@pytest.mark.parametrize("through", ["a mount", "a command"])
+def test_the_first_drop_with_no_index_reads_the_keys_and_the_index_follows(table, through):
+    def upsert(ts):
+        """Two rows win, one is late, one is new, and one has a key that was deleted."""
+        ids = [3, 199_999, 140_000, 200_000 + ts, 7]
+        rows = pa.table({"id": ids, "ts": [ts, ts, 1, ts, ts], "v": [f"v{ts}"] * 5})
+        if through == "a mount":
+            return table.drop(rows)
+        table.run("put", table.file(rows), "--cache-dir", cache)
+        return table.counts()
+
+    def has_segment():
+        return any(entry.stat().st_size > 500_000 for entry in (cache / "entries").iterdir())
+
+    ids = range(200_000)
+    table.create("id bigint, ts bigint, v string", *ORDERED)
+    table.drop(pa.table({"id": ids, "ts": [5] * len(ids), "v": ["old"] * len(ids)}))
+    table.drop("id\n7\n", "delete")
+    table.remount()
+    cache = table.tarnfs.directory / "cache"
+    assert upsert(6) == {"updated": 2, "stale": 1, "inserted": 2}
+    if through == "a mount":
+        wait_for(lambda: table.mount.metric("index_segments_built_total") == 1, "the index")
+    else:
+        assert not has_segment()
+    assert upsert(7) == {"updated": 3, "stale": 1, "inserted": 1}
+    if through == "a command":
+        assert has_segment()
+    stored = read_with_duckdb(table.stored)
+    assert len(stored) == 200_002
+    changed = stored.filter(pc.field("v") != "old").sort_by("id")
+    assert changed["id"].to_pylist() == [3, 7, 199_999, 200_006, 200_007]

@@ -106,6 +106,7 @@ impl EnvArgs {
                 })
                 .collect::<Result<_, _>>()?,
             threads: Env::threads_within(self.memory_limit.as_u64() as usize),
+            is_daemon: false,
         }))
     }
 

@@ -175,6 +175,7 @@ impl World {
             metrics,
             allowed_paths: Vec::new(),
             threads: 1,
+            is_daemon: false,
         })
     }
 

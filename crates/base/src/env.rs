@@ -38,6 +38,8 @@ pub struct Env {
     pub allowed_paths: Vec<PathBuf>,
     /// With one, all work runs on the calling thread, in order.
     pub threads: usize,
+    /// Whether the process goes on to serve other requests, so that it pays to prepare for them.
+    pub is_daemon: bool,
 }
 
 impl Env {
@@ -55,6 +57,7 @@ impl Env {
             metrics,
             allowed_paths: vec![directory.to_owned()],
             threads: 2,
+            is_daemon: false,
         })
     }
 

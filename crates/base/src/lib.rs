@@ -10,6 +10,7 @@
 //! Every failure is an [`error::Error`], whose kind tells the caller what it can do about it.
 
 pub mod avro;
+pub mod background;
 pub mod cache;
 pub mod clock;
 pub mod compact_thrift;

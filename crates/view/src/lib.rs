@@ -40,7 +40,6 @@ mod survey;
 #[cfg(test)]
 mod tests;
 mod transcode;
-mod workers;
 
 use std::sync::Arc;
 

@@ -8,11 +8,12 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use tarnfs_base::background::FETCH_WORKERS;
+
 use crate::chunk::ViewChunk;
 use crate::layout::{RegionContent, ViewLayout, ViewRegion};
 use crate::slot::KERNEL_REACH;
 use crate::survey::PIECE_BYTES;
-use crate::workers::FETCH_WORKERS;
 
 /// The most that is fetched ahead at once. It waits in the cache, but passes through memory.
 const MAX_FETCH_AHEAD: u64 = 64 << 20;

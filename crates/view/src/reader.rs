@@ -7,6 +7,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use parking_lot::Mutex;
 
+use tarnfs_base::background::Background;
 use tarnfs_base::error::{Result, bail};
 use tarnfs_base::memory::memo_key;
 use tarnfs_table::parquet_file::StoredFile;
@@ -16,7 +17,6 @@ use crate::layout::{RegionContent, ViewLayout, ViewRegion};
 use crate::read_ahead::{ReadAhead, ReadAheadWork};
 use crate::rope::{ReadBuffer, Rope};
 use crate::survey::{ChunkSurvey, Piece};
-use crate::workers::MergeWorkers;
 use crate::{OpenedView, piece, rewrite};
 
 // A view's name, and the offset at which the piece starts.
@@ -212,7 +212,7 @@ impl SliceReader {
         let weak = || Arc::downgrade(self);
         if self.view.base.is_remote() && !plan.fetch.is_empty() {
             let reader = weak();
-            MergeWorkers::fetching().offer(move || {
+            Background::fetching().offer(move || {
                 if let Some(reader) = reader.upgrade() {
                     reader.view.base.prefetch(&plan.fetch);
                 }
@@ -220,7 +220,7 @@ impl SliceReader {
         }
         for range in plan.merge {
             let reader = weak();
-            MergeWorkers::merging()
+            Background::merging()
                 .offer(move || drop(reader.upgrade().map(|it| it.merge_ahead(&range))));
         }
     }

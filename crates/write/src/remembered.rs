@@ -141,7 +141,9 @@ impl<'a> DeleteMemory<'a> {
         };
         // Sizes then at least double from each file to the one before.
         while let Some(old) = self.list.files.pop_if(|old| old.rows < 2 * new.rows) {
-            for batch in indexed(self.base, &old).read(self.base.env(), self.index.schema())? {
+            for batch in
+                indexed(self.base, &old).read(self.base.env(), self.index.schema(), None)?
+            {
                 let batch = batch?;
                 let times = batch.column(self.places.len());
                 let current = gt_eq(times, &Int64Array::new_scalar(self.oldest_ms))?;

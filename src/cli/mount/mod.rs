@@ -138,7 +138,7 @@ fn serve(args: &MountArgs, given: &str, path: &Path) -> Result<()> {
         bail!(NotFound, "the warehouse {location} is not a directory");
     }
     let scraped = args.metrics_listen.as_deref().map(scrape::listen).transpose()?;
-    let env = args.env.env(&location)?;
+    let env = Arc::new(Env { is_daemon: true, ..Arc::unwrap_or_clone(args.env.env(&location)?) });
     // With a catalog, nothing else would find a wrong setting or ticket before a table is read. A
     // cluster that is down may come back.
     if location.is_on_hdfs()

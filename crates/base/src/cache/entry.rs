@@ -52,6 +52,14 @@ impl CachedFile {
         Ok(entry)
     }
 
+    /// Writes a value that is in memory to an empty file, with its checksums.
+    pub(super) fn of_bytes(file: File, key: u128, value: &[u8]) -> Result<Self> {
+        let entry = Self { len: value.len() as u64, file, key, path: None };
+        entry.file.write_all_at(value, 0)?;
+        entry.file.write_all_at(&entry.checksums(0, value), entry.checksum_offset(0))?;
+        Ok(entry)
+    }
+
     pub(super) fn kept_at(self, path: Option<PathBuf>) -> Self {
         Self { path, ..self }
     }

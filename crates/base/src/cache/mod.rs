@@ -10,11 +10,12 @@ mod index;
 mod tests;
 
 use std::fs::{self, DirBuilder, File, TryLockError};
-use std::io::Write;
+
 use std::ops::Range;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::SystemTime;
 
 use bytes::Bytes;
@@ -39,6 +40,7 @@ pub struct Cache {
     scratch: PathBuf,
     blocks: InFlightLoads<Bytes>,
     files: InFlightLoads<Arc<CachedFile>>,
+    times_emptied: AtomicU64,
     metrics: Arc<Metrics>,
 }
 
@@ -72,8 +74,8 @@ impl Cache {
         }
         make_private(&scratch).context(&subject)?;
         let index = Mutex::new(EntryIndex::load(&entries, lock, capacity).context(&subject)?);
-        let (blocks, files) = Default::default();
-        Ok(Self { index, capacity, entries, scratch, blocks, files, metrics })
+        let (blocks, files, times_emptied) = Default::default();
+        Ok(Self { index, capacity, entries, scratch, blocks, files, times_emptied, metrics })
     }
 
     pub fn capacity(&self) -> u64 {
@@ -144,10 +146,14 @@ impl Cache {
                 return Ok(Arc::new(file));
             }
             self.metrics.add("cache_misses_total", &[], 1);
-            let written = match self.write(key, &fill) {
+            let fill = |mut out: File| {
+                fill(&mut out)?;
+                CachedFile::with_checksums(out, key).context(SUBJECT)
+            };
+            let written = match self.write(key, fill) {
                 Err(error) if error.kind() == ErrorKind::NoSpace => {
                     self.index.lock().evict_to(0);
-                    self.write(key, &fill)
+                    self.write(key, fill)
                 }
                 other => other,
             };
@@ -165,10 +171,16 @@ impl Cache {
         let record = self.entries.join(format!("emptied.{:032x}", hash(event)));
         if !record.exists() {
             self.prepare_to_write()?;
+            self.times_emptied.fetch_add(1, Ordering::SeqCst);
             self.index.lock().evict_to(0);
             File::create(record).context(SUBJECT)?;
         }
         Ok(())
+    }
+
+    /// How often [`Cache::empty_once`] has emptied it since it was opened.
+    pub fn times_emptied(&self) -> u64 {
+        self.times_emptied.load(Ordering::SeqCst)
     }
 
     fn locate(&self, key: u128) -> Option<(EntryRecord, PathBuf)> {
@@ -202,16 +214,15 @@ impl Cache {
     fn keep_block(&self, key: u128, block: &[u8]) {
         self.metrics.add("cache_misses_total", &[], 1);
         let fits = block.len() as u64 <= self.capacity;
-        if fits && self.write(key, |out| Ok(out.write_all(block)?)).is_err() {
+        if fits && self.write(key, |out| CachedFile::of_bytes(out, key, block)).is_err() {
             self.metrics.add("cache_write_errors_total", &[], 1);
         }
     }
 
-    fn write(&self, key: u128, fill: impl Fn(&mut File) -> Result<()>) -> Result<CachedFile> {
+    fn write(&self, key: u128, fill: impl Fn(File) -> Result<CachedFile>) -> Result<CachedFile> {
         self.prepare_to_write()?;
-        let (mut file, name) = NamedTempFile::new_in(&self.scratch).context(SUBJECT)?.into_parts();
-        fill(&mut file)?;
-        let entry = CachedFile::with_checksums(file, key).context(SUBJECT)?;
+        let (file, name) = NamedTempFile::new_in(&self.scratch).context(SUBJECT)?.into_parts();
+        let entry = fill(file)?;
         if entry.len() > self.capacity {
             let (size, capacity) = (ByteSize(entry.len()), ByteSize(self.capacity));
             bail!(Limit, "{size} does not fit in the cache of {capacity}; raise --cache-size");

@@ -1,13 +1,14 @@
 //! The key index: which rows of which files hold a key, and their ordering values.
 //!
 //! Each file has one immutable [`Segment`] in the cache, written along with the file, or built
-//! from its key columns when first needed. A file never changes, so a segment is never stale.
+//! from its key columns later ([`unindexed`]). A file never changes, so a segment is never stale.
 //! A lookup skips a file by its key bounds, a run by its first and last
 //! key, and a block by the run's filter. What is left is settled by comparing whole keys.
 
 mod filter;
 mod run;
 mod segment;
+mod unindexed;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -18,8 +19,7 @@ use iceberg::spec::{Datum, Literal, NestedFieldRef, PrimitiveType, SchemaRef, Ty
 use roaring::RoaringTreemap;
 
 use tarnfs_base::env::Env;
-use tarnfs_base::error::{Context, Result};
-use tarnfs_base::pipeline::{self, ResultStream};
+use tarnfs_base::error::Result;
 use tarnfs_base::store::Location;
 use tarnfs_table::parquet_file::{self, Batches, Mapping, RowFilter, StoredFile};
 use tarnfs_table::{Slice, TableFile, WriteBase};
@@ -27,15 +27,15 @@ use tarnfs_table::{Slice, TableFile, WriteBase};
 pub use run::EncodedRun;
 pub use segment::{Probes, Segment, SegmentWriter};
 
+use self::unindexed::UnindexedFile;
 use crate::keys::{self, Keys};
-use crate::sort::{gallop, size_of_rows};
+use crate::sort::gallop;
 
 /// Part of every segment's name. Arrow's row format may change between its releases, too.
 const FORMAT: (u32, &str) = (1, arrow::ARROW_VERSION);
 /// Segments open at once, which bounds descriptors and memory on a table of very many files.
 const OPEN_SEGMENTS: usize = 128;
-/// Up to sixteen segments are built at once, each holding one run.
-const RUN_BYTES: usize = 2 << 20;
+
 /// Fewer probes than this do not repay starting a thread.
 const PROBES_PER_THREAD: usize = 1024;
 
@@ -67,9 +67,12 @@ pub struct Match {
     pub is_live: bool,
 }
 
+/// Some segments, each with its file's number.
+type Segments = Vec<(usize, Arc<Segment>)>;
+
 pub struct Index {
     env: Arc<Env>,
-    indexed: Indexed,
+    indexed: Arc<Indexed>,
     files: Vec<IndexedFile>,
     /// Large segments stay open between lookups, so that a small cache cannot make a large drop
     /// build them again and again.
@@ -149,30 +152,31 @@ impl IndexedFile {
         }
     }
 
-    /// Every row, dead ones included.
-    pub fn read(&self, env: &Arc<Env>, schema: &SchemaRef) -> Result<Batches> {
+    fn open(&self, env: &Arc<Env>) -> Result<StoredFile> {
         match self {
-            Self::Live(file) => {
-                let slice = file.slice();
-                slice.open(env)?.batches(
-                    schema,
-                    &slice.mapping,
-                    &slice.constants,
-                    RowFilter::All,
-                    None,
-                )
-            }
-            Self::Own(location, size) => {
-                let file = StoredFile::open(env, location, *size)?;
-                file.batches(schema, &Mapping::FieldId(None), &[], RowFilter::All, None)
-            }
+            Self::Live(file) => file.slice().open(env),
+            Self::Own(location, size) => StoredFile::open(env, location, *size),
         }
+    }
+
+    /// Every row of the file or of some row groups, dead ones included.
+    pub fn read(
+        &self,
+        env: &Arc<Env>,
+        schema: &SchemaRef,
+        groups: Option<Range<usize>>,
+    ) -> Result<Batches> {
+        let (mapping, constants) = match self {
+            Self::Live(file) => (&file.slice().mapping, &file.slice().constants[..]),
+            Self::Own(..) => (&Mapping::FieldId(None), &[][..]),
+        };
+        self.open(env)?.batches(schema, mapping, constants, RowFilter::All, groups)
     }
 }
 
 impl Index {
     pub fn new(env: &Arc<Env>, indexed: Indexed, files: Vec<IndexedFile>) -> Self {
-        Self { env: env.clone(), indexed, held: vec![None; files.len()], files }
+        Self { env: env.clone(), indexed: Arc::new(indexed), held: vec![None; files.len()], files }
     }
 
     /// The columns that it reads of its files.
@@ -194,13 +198,14 @@ impl Index {
         let mut matches = Vec::new();
         for first in (0..self.files.len()).step_by(OPEN_SEGMENTS) {
             let files = first..self.files.len().min(first + OPEN_SEGMENTS);
-            let segments = self.open(files.clone(), keys)?;
-            let found = search(&self.env, &segments, &probes).or_else(|_| {
+            let (mut segments, mut to_scan) = self.open(files.clone(), keys)?;
+            let mut found = search(&self.env, &segments, &probes).or_else(|_| {
                 // A segment that fails a read leaves the cache, so opening it again rebuilds it.
                 self.held.fill(None);
-                let segments = self.open(files, keys)?;
+                (segments, to_scan) = self.open(files, keys)?;
                 search(&self.env, &segments, &probes)
             })?;
+            found.extend(unindexed::scan(&self.env, to_scan, keys)?);
             matches.extend(self.mark_dead(found)?);
         }
         matches.sort_unstable_by_key(|found| (found.row, found.file, found.position));
@@ -211,16 +216,16 @@ impl Index {
     /// `None` if the file has no sound segment, and `may_build` does not allow reading it for one.
     pub fn positions(
         &self,
-        file: usize,
+        number: usize,
         keys: &BinaryArray,
         may_build: bool,
     ) -> Result<Option<RoaringTreemap>> {
-        let Some(file) = self.files.get(file) else { return Ok(None) };
+        let Some(file) = self.files.get(number) else { return Ok(None) };
         let (env, (location, size)) = (&*self.env, file.stored());
         let name = self.indexed.name(location, size);
         let segment = match Segment::at_hand(env, &name).or_else(|| Segment::cached(env, &name)) {
             Some(segment) => segment,
-            None if may_build => self.build(file, &name, env.threads)?,
+            None if may_build => self.unindexed(number).build(env.threads)?,
             None => return Ok(None),
         };
         let mut found = RoaringTreemap::new();
@@ -229,12 +234,12 @@ impl Index {
         Ok(searched.ok().map(|()| found))
     }
 
-    /// The segments of those files that may hold one of the keys.
+    /// For those files that may hold one of the keys, their segments, or else the files to scan.
     fn open(
         &mut self,
         files: Range<usize>,
         keys: &BinaryArray,
-    ) -> Result<Vec<(usize, Arc<Segment>)>> {
+    ) -> Result<(Segments, Vec<UnindexedFile>)> {
         let (mut segments, mut missing) = (Vec::new(), Vec::new());
         for file in files {
             let (location, size) = self.files[file].stored();
@@ -246,43 +251,27 @@ impl Index {
             } else if self.indexed.may_hold(&self.files[file], keys)? {
                 match Segment::cached(&self.env, &name) {
                     Some(segment) => segments.push((file, segment)),
-                    None => missing.push((file, name)),
+                    None => missing.push(self.unindexed(file)),
                 }
             }
         }
+        let (to_scan, missing): (Vec<_>, Vec<_>) =
+            missing.into_iter().partition(UnindexedFile::takes_its_one_scan);
         // Cores that no other file needs share the runs of one.
         let threads = self.env.threads / missing.len().max(1);
-        let build = |(file, name): (usize, String)| {
-            Ok((file, self.build(&self.files[file], &name, threads)?))
-        };
+        let build = |file: UnindexedFile| Ok((file.number, file.build(threads)?));
         segments.extend(self.env.parallel_io(missing, build)?);
         let mut large = segments.iter().filter(|(_, segment)| segment.is_on_disk()).peekable();
         if large.peek().is_some() {
             let room = OPEN_SEGMENTS.saturating_sub(self.held.iter().flatten().count());
             large.take(room).for_each(|(file, segment)| self.held[*file] = Some(segment.clone()));
         }
-        Ok(segments)
+        Ok((segments, to_scan))
     }
 
-    fn build(&self, file: &IndexedFile, name: &str, threads: usize) -> Result<Arc<Segment>> {
-        let (mut rows, indexed) =
-            (file.read(&self.env, &self.indexed.schema)?, self.indexed.clone());
-        let runs = pipeline::stream(move || {
-            let (mut batches, mut bytes) = (Vec::new(), 0);
-            while bytes < RUN_BYTES
-                && let Some(batch) = rows.next().transpose()?
-            {
-                bytes += size_of_rows(&batch);
-                batches.push(batch);
-            }
-            let (indexed, is_empty) = (indexed.clone(), batches.is_empty());
-            let run = std::iter::once_with(move || indexed.run(&batches));
-            Ok((!is_empty).then(|| Box::new(run) as ResultStream<_>))
-        });
-        let mut writer = SegmentWriter::new(&self.env);
-        pipeline::flatten(runs, threads)?.try_for_each(|run| writer.push(&run?))?;
-        self.env.metrics.add("index_segments_built_total", &[], 1);
-        writer.finish(&self.env, Some(name)).context(file.stored().0)
+    fn unindexed(&self, number: usize) -> UnindexedFile {
+        let (env, indexed) = (self.env.clone(), self.indexed.clone());
+        UnindexedFile { env, indexed, file: self.files[number].clone(), number }
     }
 
     /// Marks the matches that a delete covers.
@@ -303,7 +292,7 @@ impl Index {
 }
 
 /// The entries with a probed key, live or dead, in the segments of some numbered files.
-fn search(env: &Env, segments: &[(usize, Arc<Segment>)], probes: &Probes) -> Result<Vec<Match>> {
+fn search(env: &Env, segments: &Segments, probes: &Probes) -> Result<Vec<Match>> {
     let found = env.parallel(shares(probes.keys, env.threads), |among| {
         let mut matches = Vec::new();
         for (file, segment) in segments {

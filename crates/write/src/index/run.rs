@@ -112,6 +112,10 @@ impl IndexRun {
         self.offsets[block]..self.offsets[block + 1]
     }
 
+    pub fn all_blocks(&self) -> Range<u64> {
+        self.offsets[0]..self.offsets[self.blocks()]
+    }
+
     pub fn filter(&self) -> Range<u64> {
         self.block(self.blocks())
     }

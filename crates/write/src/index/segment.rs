@@ -20,15 +20,15 @@ use super::filter;
 use super::run::{EncodedRun, IndexRun, damaged, search_block};
 
 memo_key!(SegmentKey(&'a str) => Segment);
-// A segment's digest, and for a filter its offset there.
+// A segment's digest, and for a run's blocks or its filter their offset there.
 memo_key!(RunsKey(&'a u64) => Vec<IndexRun>);
-memo_key!(FilterKey(&'a u64, u64) => Bytes);
+memo_key!(PartKey(&'a u64, u64) => Bytes);
 
 /// A segment up to this size is kept whole in memory, so that many small files cost no reads.
 const SMALL_BYTES: usize = 256 << 10;
 const TRAILER_BYTES: u64 = 16;
-/// Reading one block costs about what loading this much of a filter does.
-const BLOCK_COST_BYTES: u64 = 4 << 10;
+/// Reading one block on its own costs about what this many bytes of a long read do.
+const BLOCK_COST_BYTES: u64 = 8 << 10;
 
 pub struct SegmentWriter {
     out: SpooledTempFile,
@@ -156,16 +156,26 @@ impl Segment {
         let mut key = Vec::new();
         for run in self.runs.iter() {
             let mut left = run.covered(probes.keys, among.clone());
-            let filter = self.filter(env, run, left.len())?;
+            // An empty filter lets every key through.
+            let filter = self.held(env, run.filter(), left.len())?.unwrap_or_default();
+            let (all_blocks, mut blocks) = (run.all_blocks(), None);
             let mut last_block = 0;
             while !left.is_empty() {
                 if !filter::may_hold(&filter, probes.hashes[left.start]) {
                     left.start += 1;
                     continue;
                 }
+                if blocks.is_none() {
+                    let passes = |row: &usize| filter::may_hold(&filter, probes.hashes[*row]);
+                    let reads = left.clone().filter(passes).count();
+                    blocks = Some(self.held(env, all_blocks.clone(), reads)?);
+                }
                 let (block, inside) = run.block_of(probes.keys, left.clone(), last_block);
                 (left.start, last_block) = (inside.end, block);
-                let block = self.source.read(run.block(block))?;
+                let block = match blocks.as_ref().and_then(Option::as_ref) {
+                    Some(held) => part_of(held, all_blocks.start, run.block(block))?,
+                    None => self.source.read(run.block(block))?,
+                };
                 search_block(&block, probes.keys, inside, &mut key, |row, position, value| {
                     found(row, run.first_row + position, value);
                 })?;
@@ -174,23 +184,28 @@ impl Segment {
         Ok(())
     }
 
-    /// Empty, which lets every key through, where a few probes would not repay loading it.
-    fn filter(&self, env: &Env, run: &IndexRun, probes: usize) -> Result<Bytes> {
-        let range = run.filter();
-        if probes == 0 {
-            return Ok(Bytes::new());
+    /// A part of a run, if it is in memory or so many reads of single blocks repay putting it there.
+    fn held(&self, env: &Env, range: Range<u64>, reads: usize) -> Result<Option<Bytes>> {
+        if reads == 0 {
+            return Ok(None);
         } else if !self.is_on_disk() {
-            return self.source.read(range);
+            return self.source.read(range).map(Some);
         }
-        let key = FilterKey(&self.digest, range.start);
-        let size = range.end - range.start;
-        let filter = if probes as u64 * BLOCK_COST_BYTES >= size {
+        let key = PartKey(&self.digest, range.start);
+        let size = range.end.saturating_sub(range.start);
+        let part = if reads as u64 * BLOCK_COST_BYTES >= size {
             Some(env.memory.memo(&key, || Ok((self.source.read(range)?, size as usize)))?)
         } else {
             env.memory.peek(&key)
         };
-        Ok(filter.as_deref().cloned().unwrap_or_default())
+        Ok(part.as_deref().cloned())
     }
+}
+
+/// A range of the segment, out of bytes that begin at `origin` in it.
+fn part_of(held: &Bytes, origin: u64, range: Range<u64>) -> Result<Bytes> {
+    let place = |offset: u64| offset.wrapping_sub(origin) as usize;
+    Ok(held.slice_ref(held.get(place(range.start)..place(range.end)).ok_or_else(damaged)?))
 }
 
 impl SegmentBytes {
@@ -202,10 +217,9 @@ impl SegmentBytes {
     }
 
     fn read(&self, range: Range<u64>) -> Result<Bytes> {
-        let (start, end) = (range.start as usize, range.end as usize);
-        let len = end.checked_sub(start).ok_or_else(damaged)?;
+        let len = range.end.checked_sub(range.start).ok_or_else(damaged)? as usize;
         let bytes = match self {
-            Self::Memory(bytes) => bytes.slice_ref(bytes.get(start..end).ok_or_else(damaged)?),
+            Self::Memory(bytes) => part_of(bytes, 0, range)?,
             Self::Disk(file) => file.read(range.start, len)?,
         };
         if bytes.len() == len { Ok(bytes) } else { Err(damaged()) }

@@ -1,25 +1,25 @@
-//! Threads for work that nobody waits for. A read never depends on them: it does itself whatever
-//! they have not begun, so a stalled store can cost other tables only their read-ahead.
+//! Threads for work that nobody waits for. No request depends on them: it does itself whatever
+//! they have not begun, so a stalled store can cost other tables only a head start.
 
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::sync::{Arc, LazyLock};
 
 use parking_lot::Mutex;
 
-use tarnfs_base::error::contain_bug;
-use tarnfs_base::memory::JobContext;
+use crate::error::contain_bug;
+use crate::memory::JobContext;
 
 /// Few are needed, as each job is a batch with many requests in flight.
 pub const FETCH_WORKERS: usize = 4;
 
-type MergeJob = Box<dyn FnOnce() + Send>;
+type BackgroundJob = Box<dyn FnOnce() + Send>;
 
-pub struct MergeWorkers(SyncSender<MergeJob>);
+pub struct Background(SyncSender<BackgroundJob>);
 
-impl MergeWorkers {
+impl Background {
     pub fn merging() -> &'static Self {
-        static WORKERS: LazyLock<MergeWorkers> = LazyLock::new(|| {
-            MergeWorkers::start(
+        static WORKERS: LazyLock<Background> = LazyLock::new(|| {
+            Background::start(
                 "merge-ahead",
                 std::thread::available_parallelism().map_or(1, usize::from),
             )
@@ -28,14 +28,19 @@ impl MergeWorkers {
     }
 
     pub fn fetching() -> &'static Self {
-        static WORKERS: LazyLock<MergeWorkers> =
-            LazyLock::new(|| MergeWorkers::start("fetch-ahead", FETCH_WORKERS));
+        static WORKERS: LazyLock<Background> =
+            LazyLock::new(|| Background::start("fetch-ahead", FETCH_WORKERS));
+        &WORKERS
+    }
+
+    pub fn indexing() -> &'static Self {
+        static WORKERS: LazyLock<Background> = LazyLock::new(|| Background::start("index", 1));
         &WORKERS
     }
 
     fn start(name: &str, threads: usize) -> Self {
         let (sender, receiver) = sync_channel(16 * threads);
-        let receiver: Arc<Mutex<Receiver<MergeJob>>> = Arc::new(Mutex::new(receiver));
+        let receiver: Arc<Mutex<Receiver<BackgroundJob>>> = Arc::new(Mutex::new(receiver));
         for _ in 0..threads {
             let receiver = receiver.clone();
             let work = move || {
