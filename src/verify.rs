@@ -13,7 +13,7 @@ use tarnfs_iceberg::{FileEntry, IcebergTable, TableHead};
 use tarnfs_table::parquet_file::StoredFile;
 use tarnfs_table::{Selection, Slice, WriteBase, scan};
 
-/// A later look is short, and a mount expires at most once a minute.
+/// A later look is short, so only a very busy table has an expiry during each of these.
 const MAX_LOOKS: u32 = 5;
 
 #[derive(Debug, Default, Serialize)]
@@ -110,7 +110,7 @@ impl Verified {
 /// one it looks again, at what has not been found whole.
 fn check_history(table: &Arc<IcebergTable>, progress: Progress) -> Result<Verified> {
     let (head, env) = (TableHead::new(table.clone()), table.env());
-    let (mut whole, mut looks) = (HashSet::new(), 1);
+    let (mut whole, mut earlier_problems, mut looks) = (HashSet::new(), BTreeSet::new(), 1);
     loop {
         let (table, mut found) = (head.table(), Verified::default());
         let mut files = found.stored_files(&table)?;
@@ -127,10 +127,15 @@ fn check_history(table: &Arc<IcebergTable>, progress: Progress) -> Result<Verifi
             let mut ids = table.metadata().snapshots().map(|each| each.snapshot_id());
             ids.any(|id| now.metadata().snapshot_by_id(id).is_none())
         };
-        if found.problems.is_empty() || looks == MAX_LOOKS || !has_expired(head.refresh()?) {
+        if found.problems.is_empty() || !has_expired(head.refresh()?) {
             return Ok(found);
         }
-        looks += 1;
+        if looks == MAX_LOOKS {
+            // Expiry deletes a file only once the table has let go of it, so no two looks miss the same one.
+            found.problems.retain(|problem| earlier_problems.contains(problem));
+            return Ok(found);
+        }
+        (earlier_problems, looks) = (found.problems, looks + 1);
     }
 }
 

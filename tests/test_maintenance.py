@@ -301,6 +301,25 @@ def test_a_burst_of_commits_is_expired_before_the_minute_is_up(tarnfs, warehouse
     wait_for(lambda: mount.metric("expired_snapshots_total") > 100, "another", 30)
 
 
+def test_a_backlog_that_cannot_be_expired_is_not_tried_in_every_round(tarnfs, warehouse):
+    table = Table(tarnfs, warehouse / "t", tarnfs__max_snapshots=2, tarnfs__grace="0s")
+    loader = tarnfs.mount(warehouse, "--no-maintenance")
+    for n in range(110):
+        drop(loader, n, [(n, "a", 1, "x")])
+    loader.unmount()
+    oldest = pyiceberg_table(table.location).snapshots()[0]
+    Path(oldest.manifest_list).write_text("damaged")
+
+    mount, started = tarnfs.mount(warehouse), time.monotonic()
+    wait_for(lambda: shown_files(mount) == 1, "the first compaction")
+    for n in range(20):
+        drop(mount, n, [(n, "b", 2, "y")])
+    wait_for(lambda: shown_files(mount) < 16, "the second compaction")
+    # A round ends soon after its compaction.
+    time.sleep(1)
+    assert 1 <= mount.metric("maintenance_failures_total") <= 1 + (time.monotonic() - started) // 60
+
+
 def test_max_snapshots_expires_in_the_background_and_status_warns(tarnfs, warehouse):
     table = churned(tarnfs, warehouse / "t", tarnfs__max_snapshots=2)
     mount = tarnfs.mount(warehouse)

@@ -51,6 +51,8 @@ pub(super) struct UpkeepState {
     /// When to look at that version again, since time alone makes snapshots expire.
     survey_at: Instant,
     expiry_at: Instant,
+    /// A failed expiry leaves its backlog, which must not bring the next one forward.
+    has_expiry_failed: bool,
     tier_at: Instant,
     sweep_at: Instant,
     changed_since_sweep: bool,
@@ -72,6 +74,7 @@ impl UpkeepState {
             settled: None,
             survey_at: now,
             expiry_at: now,
+            has_expiry_failed: false,
             tier_at: now,
             sweep_at: now + FIRST_SWEEP,
             changed_since_sweep: false,
@@ -196,8 +199,8 @@ impl UpkeepState {
             work => work?,
         };
         let full_batch = EXPIRY_BATCH.max(table.snapshots().len() / EXPIRY_SHARE);
-        let expires = work.expires
-            && (now >= self.expiry_at || work.backlog.snapshots_to_expire >= full_batch);
+        let is_urgent = work.backlog.snapshots_to_expire >= full_batch && !self.has_expiry_failed;
+        let expires = work.expires && (now >= self.expiry_at || is_urgent);
         let tiers = (now >= self.tier_at || quiet && self.settled != looked_at)
             && self.has_files_to_tier(visit, &*table);
         if !work.tasks.is_empty() || tiers || expires || sweeps {
@@ -263,7 +266,9 @@ impl UpkeepState {
         let mut result = visit.compact(effort);
         if expires {
             self.expiry_at = Instant::now() + EXPIRY_INTERVAL;
-            result = result.and(visit.expire());
+            let expired = visit.expire();
+            self.has_expiry_failed = expired.is_err();
+            result = result.and(expired);
         }
         if sweeps {
             (self.sweep_at, self.changed_since_sweep) = (Instant::now() + SWEEP_INTERVAL, false);
