@@ -166,6 +166,10 @@ impl Cache {
         self.lookup(hash(key)).map(Arc::new)
     }
 
+    pub fn remove(&self, key: &str) {
+        self.index.lock().remove(hash(key));
+    }
+
     /// Removes every entry, unless this directory has been emptied for the same event before.
     pub fn empty_once(&self, event: &str) -> Result<()> {
         let record = self.entries.join(format!("emptied.{:032x}", hash(event)));

@@ -57,9 +57,11 @@ pub(crate) struct ManifestRecord<'a> {
 }
 
 impl IcebergTable {
-    /// The live files of one manifest, whatever their format.
+    /// The live files of one manifest, whatever their format. It is for a walk through a table's
+    /// history, which would fill memory with manifests that nobody asks for again, so it keeps none.
     pub fn entries(&self, listed: &ManifestFile) -> Result<Vec<Arc<FileEntry>>> {
-        Ok(self.manifest(listed)?.live.clone())
+        let known = self.env.memory.peek(&ManifestKey(&self.manifest_key(listed)?));
+        Ok(known.map_or_else(|| self.read_manifest(listed, None), Ok)?.live.clone())
     }
 
     /// The files that a manifest marks as deleted. Nothing keeps these in memory.
@@ -105,15 +107,14 @@ impl IcebergTable {
         })
     }
 
-    /// Nothing keeps it in memory, or may take it for the whole manifest.
-    pub(crate) fn part_of_manifest(
+    /// A manifest, or `only` a part of it, that is not kept in memory.
+    pub(crate) fn read_manifest(
         &self,
         listed: &ManifestFile,
-        only: &OnePartition,
+        only: Option<&OnePartition>,
     ) -> Result<Arc<Manifest>> {
         let location = self.resolve(&listed.manifest_path)?;
-        paths::decode(&self.env, &location, |bytes| self.parse(listed, &bytes, Some(only)))
-            .map(Arc::new)
+        paths::decode(&self.env, &location, |bytes| self.parse(listed, &bytes, only)).map(Arc::new)
     }
 
     pub(crate) fn manifest_key(&self, listed: &ManifestFile) -> Result<String> {

@@ -22,7 +22,7 @@ use crate::metadata::manifest::OnePartition;
 use crate::metadata::partition::unspell;
 
 // The table's root and id, its current schema, a snapshot, a layout and the partition's value.
-memo_key!(PartitionKey(&'a Location, Uuid, i32, i64, u128, &'a Datum) => Arc<Contents>);
+memo_key!(PartitionKey(&'a Location, Uuid, i32, i64, u128, &'a Datum) => Option<Arc<Contents>>);
 
 /// A snapshot with fewer data files than this is read whole in a few milliseconds.
 const MANY_FILES: u64 = 2000;
@@ -55,25 +55,22 @@ impl IcebergTable {
         let Some((field, value)) = self.value_of(layout, directory) else { return Ok(None) };
         let (table, schema) = (self.metadata().uuid(), self.metadata().current_schema_id());
         let key = PartitionKey(&self.root, table, schema, snapshot_id, layout.id, &value);
-        if let Some(known) = self.env.memory.peek(&key) {
-            return Ok(Some(Arc::unwrap_or_clone(known)));
-        }
-        let Some(chosen) = self.choose_manifests(snapshot_id, field, &value)? else {
-            return Ok(None);
-        };
         let contents = self.env.memory.memo(&key, || {
+            let Some(chosen) = self.choose_manifests(snapshot_id, field, &value)? else {
+                return Ok((None, 0));
+            };
             let manifests = self.env.parallel_io(chosen, |(listed, partition)| {
                 let manifest = match &partition {
-                    Some(partition) => self.part_of_manifest(&listed, partition)?,
+                    Some(partition) => self.read_manifest(&listed, Some(partition))?,
                     None => self.manifest(&listed)?,
                 };
                 Ok((listed, manifest))
             })?;
 
             let files = self.pair_all(Some(snapshot_id), layout, manifests, None)?;
-            Ok((files.contents.clone(), (files.data.len() + 1) * FILE_BYTES))
+            Ok((Some(files.contents.clone()), (files.data.len() + 1) * FILE_BYTES))
         })?;
-        Ok(Some(Arc::unwrap_or_clone(contents)))
+        Ok(Arc::unwrap_or_clone(contents))
     }
 
     /// The manifests of delete files are read whole, since a delete that names its data file applies

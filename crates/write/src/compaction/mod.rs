@@ -25,6 +25,7 @@ use tarnfs_table::{
 
 pub use select::{CompactionTask, Effort, tasks, tasks_for};
 
+use crate::index;
 use crate::rewrite::Rewritten;
 
 /// Small partitions share a commit, up to this much work: all that an interruption can lose.
@@ -165,6 +166,7 @@ fn commit(
             done.abandoned += 1;
             continue;
         };
+        index::discard_segments(start, &removed)?;
         let added = &output.rewritten.files;
         done.files_removed += removed.len();
         done.bytes_removed += removed.iter().map(|file| file.bytes()).sum::<u64>();

@@ -93,7 +93,8 @@ impl<'a> DataFile<'a> {
     }
 
     pub fn has_reached(&mut self, bytes: u64) -> Result<bool> {
-        // A row group is seldom larger stored than in memory, and never twice as large.
+        // Far from the size, the row group that waits is left out. Only one of huge rows could
+        // make the difference, and the file then ends a row group late.
         if self.output.writer.bytes_written() + 2 * self.layout.group_bytes as u64 >= bytes {
             self.output.flush().context(&self.location)?;
         }

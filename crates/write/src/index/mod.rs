@@ -291,6 +291,15 @@ impl Index {
     }
 }
 
+/// Frees the segments of files that have left a table, which would otherwise stay until room ran short.
+pub fn discard_segments(table: &dyn WriteBase, files: &[Arc<dyn TableFile>]) -> Result<()> {
+    let indexed = Indexed::rows(table, &Keys::new(table, &table.rules()?.schema)?)?;
+    for file in files {
+        Segment::discard(table.env(), &indexed.name(file.location(), file.bytes()));
+    }
+    Ok(())
+}
+
 /// The entries with a probed key, live or dead, in the segments of some numbered files.
 fn search(env: &Env, segments: &Segments, probes: &Probes) -> Result<Vec<Match>> {
     let found = env.parallel(shares(probes.keys, env.threads), |among| {

@@ -117,6 +117,12 @@ impl Segment {
         Self::open(env, source, Some(name)).ok()
     }
 
+    /// Takes the segment of this name out of memory and the cache.
+    pub fn discard(env: &Env, name: &str) {
+        env.memory.forget(&SegmentKey(name));
+        env.cache.remove(name);
+    }
+
     fn open(env: &Env, source: SegmentBytes, name: Option<&str>) -> Result<Arc<Self>> {
         let len = source.len();
         let heads_end = len.checked_sub(TRAILER_BYTES).ok_or_else(damaged)?;

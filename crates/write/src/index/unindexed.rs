@@ -64,8 +64,10 @@ impl UnindexedFile {
             }
             let mut writer = SegmentWriter::new(env);
             pipeline::flatten(self.runs()?, threads)?.try_for_each(|run| writer.push(&run?))?;
-            let kept_as = (env.cache.times_emptied() == times_emptied).then_some(&*name);
-            let segment = writer.finish(env, kept_as).context(self.file.stored().0)?;
+            let segment = writer.finish(env, Some(&name)).context(self.file.stored().0)?;
+            if env.cache.times_emptied() != times_emptied {
+                Segment::discard(env, &name);
+            }
             env.metrics.add("index_segments_built_total", &[], 1);
             Ok((segment, 0))
         });
