@@ -74,7 +74,7 @@ impl IcebergTable {
         directory: &str,
     ) -> Result<Arc<Contents>> {
         // The files of one snapshot spare another nearly all its reading.
-        let has_read_some = self.current_files.lock().files.is_some();
+        let has_read_some = self.current_files.try_lock().is_none_or(|it| it.files.is_some());
         let id = snapshot_id.or(self.metadata().current_snapshot_id());
         if let Some(id) = id.filter(|_| !has_read_some) {
             let layout =
