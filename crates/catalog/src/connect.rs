@@ -84,7 +84,7 @@ impl AllowedRoots {
 
     pub fn is_empty(&self, directory: &Location) -> Result<bool> {
         let listing = self.env.store.list(directory)?;
-        Ok(listing.files.is_empty() && listing.directories.is_empty())
+        Ok(listing.is_empty())
     }
 }
 

@@ -84,7 +84,7 @@ impl PathCatalog {
             return Ok((true, marks.map(str::to_owned).collect()));
         }
         let listing = self.env.store.list(directory)?;
-        if !listing.directories.is_empty() || !listing.files.is_empty() {
+        if !listing.is_empty() {
             return Ok((true, listing.directories));
         }
         // Hadoop leaves an object to stand for an empty directory, which only its parent lists.

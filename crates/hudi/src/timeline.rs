@@ -249,7 +249,7 @@ impl Timeline {
     pub fn fingerprint(&self) -> u64 {
         let mut hasher = Xxh3::new();
         for CompletedWrite { file, .. } in &self.writes {
-            (file.location.name(), file.size, file.modified_ms).hash(&mut hasher);
+            (file.location.name(), file.stamp()).hash(&mut hasher);
         }
         self.cleans.iter().for_each(|(instant, clean)| (instant, clean.done).hash(&mut hasher));
         (&self.undoings, &self.overtaken, self.unbroken_from, &self.savepoints).hash(&mut hasher);

@@ -80,10 +80,7 @@ fn find(env: &Env, version: &MetadataVersion, root: &Location) -> Result<Option<
         let location = directory.join(marker);
         let is_there = match location.local() {
             Some(path) => path.symlink_metadata().is_ok(),
-            None if marker.ends_with('/') => {
-                let listing = env.store.list(&location)?;
-                !listing.files.is_empty() || !listing.directories.is_empty()
-            }
+            None if marker.ends_with('/') => !env.store.list(&location)?.is_empty(),
             None => env.store.exists(&location)?,
         };
         Ok(is_there.then(|| format!("a {format} table ({location}) uses the same files; {remedy}")))

@@ -71,6 +71,12 @@ pub struct DirectoryListing {
     pub files: Vec<ObjectInfo>,
 }
 
+impl DirectoryListing {
+    pub fn is_empty(&self) -> bool {
+        self.directories.is_empty() && self.files.is_empty()
+    }
+}
+
 /// The part of a file to read.
 #[derive(Clone, Debug)]
 pub enum ReadRange {
