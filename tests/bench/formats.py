@@ -3,7 +3,7 @@
 import itertools
 import statistics
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 
 import deltalake
@@ -23,11 +23,13 @@ MODES = ["merge-on-read", "copy-on-write"]
 WORK = "Upsert 10,000 random rows"
 
 
-def upserted(rig: Rig, batches: list[Path], *flags: str) -> tuple[Path, float, object]:
+def upserted(
+    rig: Rig, batches: list[Path], *flags: str, scale: float | None = None
+) -> tuple[Path, float, object]:
     """A table after some upserts, their median time, and its fingerprint."""
     rig.create(table := rig.new_path(), *flags)
     with rig.mount(table) as mount:
-        run("cp", rig.source(), mount / "inbox")
+        run("cp", rig.source(scale), mount / "inbox")
         seconds = statistics.median(
             timed_alone(run, "cp", batch, mount / "inbox") for batch in batches
         )
@@ -74,7 +76,10 @@ def scan_delta(rig: Rig) -> Iterator[Figure]:
 
 
 def scan_hudi(rig: Rig) -> Iterator[Figure]:
-    """Spark hashes in its own way, so only its count is compared. Its first scan is not timed."""
+    """Spark hashes in its own way, so only its count is compared. Its first scan is not timed.
+
+    It is the slower peer, and takes minutes a scan on a larger table, so it runs up to scale 1.
+    """
 
     def by_hudi_rs() -> object:
         batches = iter(HudiTable(str(table)).read_stream(HudiReadOptions(projection=names)))
@@ -96,13 +101,15 @@ def scan_hudi(rig: Rig) -> Iterator[Figure]:
     rig.load_updated(table := rig.new_path(), "--format", "hudi")
     names = pq.read_schema(rig.source()).names
     expected = by_hudi_rs()
-    with tuned_spark(rig) as spark:
-        check_same(by_spark(), pq.read_metadata(rig.source()).num_rows)
-        runs: list[tuple[float, ...]] = [
-            (fresh(), timed(by_spark), timed(by_hudi_rs)) for _ in range(rig.runs)
-        ]
+    with ExitStack() as servers:
+        peers = {"hudi-rs": by_hudi_rs}
+        if rig.scale <= 1:
+            spark = servers.enter_context(tuned_spark(rig))
+            check_same(by_spark(), pq.read_metadata(rig.source()).num_rows)
+            peers["Spark, Hudi 1.1"] = by_spark
+        runs = [(fresh(), *map(timed, peers.values())) for _ in range(rig.runs)]
     ours, *theirs = medians(runs)
-    fastest, peer = min(zip(theirs, ["Spark, Hudi 1.1", "hudi-rs"], strict=True))
+    fastest, peer = min(zip(theirs, peers, strict=True))
     yield Figure("Hash every column of Hudi with logs, fresh mount", ours, peer, fastest, 0.5)
 
 
@@ -183,6 +190,23 @@ def upsert_hudi(rig: Rig) -> Iterator[Figure]:
                 check_same(rows, rig.fingerprint(views(mount / "current")))
 
 
+def hudi_by_size(rig: Rig) -> Iterator[Figure]:
+    """For sizes at which Spark would take hours, the yardstick is a tenth of the table."""
+
+    def seconds(scale: float) -> list[float]:
+        batches = [rig.changed_rows(10_000, scale) for _ in range(rig.runs)]
+        flags = ("--format", "hudi", "--format-version", "9", "--write-mode")
+        (logged, logging, rows), (_, copying, copied_rows) = (
+            upserted(rig, batches, *flags, mode, scale=scale) for mode in MODES
+        )
+        check_same(rows, copied_rows)
+        return [logging, copying, timed_alone(rig.tarnfs, "compact", logged)]
+
+    works = [*(f"{WORK}, Hudi {mode}" for mode in MODES), "Compaction, Hudi"]
+    for work, whole, tenth in zip(works, seconds(rig.scale), seconds(rig.scale / 10), strict=True):
+        yield Figure(work, whole, "a tenth of the table", tenth, None)
+
+
 def small_commits_by_format(rig: Rig) -> Iterator[Figure]:
     for name, target in [("Hudi", 2), ("Delta", None)]:
         with rig.mount(small_table(rig, "--format", name.lower()), maintenance=True) as mount:
@@ -192,4 +216,11 @@ def small_commits_by_format(rig: Rig) -> Iterator[Figure]:
         yield Figure(f"The thousandth small commit, {name}", thousandth, "the tenth", tenth, target)
 
 
-WORKLOADS = [scan_delta, scan_hudi, upsert_delta, upsert_hudi, small_commits_by_format]
+WORKLOADS = [
+    scan_delta,
+    scan_hudi,
+    upsert_delta,
+    upsert_hudi,
+    hudi_by_size,
+    small_commits_by_format,
+]
