@@ -53,7 +53,7 @@ def test_a_partition_is_the_same_without_the_other_manifests(tarnfs, warehouse, 
     [snapshot] = os.listdir(whole / "snapshots")
 
     manifests = pyiceberg_table(warehouse / "t").inspect.manifests().to_pylist()
-    _, later = sorted(manifests, key=lambda it: -it["added_data_files_count"])
+    later = min(manifests, key=lambda it: it["added_data_files_count"])
     os.remove(later["path"])
     for directory in ["current", f"snapshots/{snapshot}"]:
         fresh = tarnfs.mount(warehouse, "--no-maintenance") / "t" / directory

@@ -17,8 +17,9 @@ use super::manifest_writer::{ManifestWriter, Removed, SnapshotIds};
 use crate::metadata::manifest::Manifest;
 use crate::{AddedFile, IcebergTable, SnapshotUpdate};
 
-/// Removing one file rewrites its whole manifest, so this bounds what a small commit costs.
-const MAX_ENTRIES: usize = 2048;
+/// Removing one file rewrites its whole manifest, and finding one partition goes through the whole
+/// of each manifest that has it. So this bounds what those cost.
+const MAX_ENTRIES: usize = 1024;
 /// Reading a snapshot from a cold cache costs a request a manifest.
 const PILE: usize = 8;
 
