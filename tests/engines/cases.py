@@ -71,7 +71,11 @@ def foreign_pages(tarnfs: Tarnfs, table: Path) -> Orders:
     """Dead rows in base files of many small pages and row groups, as other writers make them."""
     orders = Orders(tarnfs, table)
     orders.upsert(range(6000))
-    styles = [("2.0", "snappy", True), ("1.0", "gzip", False), ("2.0", "none", False)]
+    styles = [
+        ("2.0", "snappy", True),
+        ("1.0", "gzip", ["region", "note", "amount"]),
+        ("2.0", "none", False),
+    ]
     files = sorted((table / "data").rglob("*.parquet"))
     for file, (version, codec, dictionary) in zip(files, styles, strict=True):
         pq.write_table(

@@ -72,6 +72,24 @@ def test_each_format_reads_right_declared_and_registered(tarnfs, warehouse, engi
     assert mount.errors() == ""
 
 
+def test_chunks_of_several_pages_read_right_after_updates(tarnfs, warehouse, engine):
+    def lines(keys, word):
+        return "id,word,n\n" + "".join(f"{k},{word}{k % 5},{k % 300 or ''}\n" for k in keys)
+
+    tarnfs("create", "wh/t", "--columns", "id bigint, word string, n int", "--key", "id")
+    tarnfs("put", "wh/t", "-", stdin=lines(range(40_000), "old"))
+    tarnfs("put", "wh/t", "-", stdin=lines(range(0, 40_000, 97), "new"))
+    name = declare(tarnfs, engine, tarnfs.mount(warehouse) / "t", "pages")
+    expected = pa.Table.from_pylist(
+        [
+            {"id": k, "word": f"{'old' if k % 97 else 'new'}{k % 5}", "n": k % 300 or None}
+            for k in range(40_000)
+        ]
+    )
+    for settings in [{}, AS_A_JOB]:
+        assert engine.read(name, expected.schema, settings=settings) == rows(expected)
+
+
 def test_jobs_give_the_same_rows_and_sums(tarnfs, warehouse, engine):
     expected = iceberg_table(tarnfs, warehouse / "t")
     name = declare(tarnfs, engine, tarnfs.mount(warehouse) / "t", "jobs")
