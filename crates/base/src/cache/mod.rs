@@ -10,7 +10,6 @@ mod index;
 mod tests;
 
 use std::fs::{self, DirBuilder, File, TryLockError};
-
 use std::ops::Range;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};

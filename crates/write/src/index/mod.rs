@@ -35,7 +35,6 @@ use crate::sort::gallop;
 const FORMAT: (u32, &str) = (1, arrow::ARROW_VERSION);
 /// Segments open at once, which bounds descriptors and memory on a table of very many files.
 const OPEN_SEGMENTS: usize = 128;
-
 /// Fewer probes than this do not repay starting a thread.
 const PROBES_PER_THREAD: usize = 1024;
 
