@@ -4,8 +4,6 @@
 //! at a time through levels, statistics and a hash table. With the whole chunk at hand, each of
 //! those is one tight pass, and a dictionary that will not pay is abandoned before any page uses it.
 
-use std::hash::Hash;
-
 use arrow::array::{Array, ArrayRef, ArrowPrimitiveType, AsArray, NullBufferBuilder};
 use arrow::buffer::NullBuffer;
 use arrow::datatypes::{
@@ -13,22 +11,19 @@ use arrow::datatypes::{
     Int32Type, Int64Type, LargeBinaryType, Time64MicrosecondType, TimeUnit,
     TimestampMicrosecondType, TimestampNanosecondType, Utf8Type,
 };
-
-use parquet::basic::Type as Physical;
-
+use parquet::basic::{LogicalType, Type as Physical};
 use parquet::data_type::ByteArray;
 use parquet::file::statistics::{Statistics, ValueStatistics};
+use parquet::schema::types::ColumnDescriptor;
 
 use tarnfs_base::error::Result;
 use tarnfs_table::parquet_file::ChunkBoundRows;
 
-use super::pages::{EncodedChunk, EncodedPages, PageDestination, put_indexes};
+use super::dictionary::Dictionary;
+use super::pages::{EncodedChunk, EncodedPages, PAGE_BYTES, PageDestination, put_indexes};
+use super::plain::{FixedDecimal, PlainValue};
 
 pub const PAGE_ROWS: usize = 16 << 10;
-/// The limit for a page of text, and for a dictionary.
-const PAGE_BYTES: usize = 1 << 20;
-/// A dictionary is used where values repeat this often on average.
-const MIN_REPEATS: usize = 8;
 /// Longer bounds of text are cut, as the parquet crate cuts them.
 const BOUND_BYTES: usize = 64;
 /// An upper bound that cannot be cut is left out past this length.
@@ -37,9 +32,11 @@ const MAX_BOUND_BYTES: usize = 4 << 10;
 pub type Encoder = fn(&PageDestination, &[&ArrayRef]) -> Result<EncodedChunk>;
 
 /// `None` for the types that are left to the parquet crate.
-pub fn encoder(of: &DataType, stored: Physical) -> Option<Encoder> {
+pub fn encoder(of: &DataType, stored: &ColumnDescriptor) -> Option<Encoder> {
     use DataType::*;
-    Some(match (of, stored) {
+    let is_fixed_decimal = matches!(stored.logical_type_ref(), Some(LogicalType::Decimal { .. }))
+        && (1..=FixedDecimal::MAX_BYTES as i32).contains(&stored.type_length());
+    Some(match (of, stored.physical_type()) {
         (Int32, _) => |to, from| ints(to, numbers::<Int32Type, _>(from, |value| value)),
         (Date32, _) => |to, from| ints(to, numbers::<Date32Type, _>(from, |value| value)),
         (Int64, _) => longs_of::<Int64Type>,
@@ -52,6 +49,18 @@ pub fn encoder(of: &DataType, stored: Physical) -> Option<Encoder> {
         (Decimal128(..), Physical::INT64) => {
             |to, from| longs(to, numbers::<Decimal128Type, _>(from, |value| value as i64))
         }
+        (Decimal128(..), Physical::FIXED_LEN_BYTE_ARRAY) if is_fixed_decimal => |to, from| {
+            let bytes = to.column.type_length() as usize;
+            let fixed = |unscaled| FixedDecimal { unscaled, bytes };
+            fixed_decimals(to, numbers::<Decimal128Type, _>(from, fixed))
+        },
+        (FixedSizeBinary(_), _) if is_fixed_decimal => |to, from| {
+            let chunk = ChunkValues::gather(from, |array, values| {
+                let stored = array.as_fixed_size_binary().iter().flatten();
+                values.extend(stored.map(FixedDecimal::from_bytes));
+            });
+            fixed_decimals(to, chunk)
+        },
         (Float32, _) => floats,
         (Float64, _) => doubles,
         (Utf8, _) => text::<Utf8Type>,
@@ -64,67 +73,6 @@ pub fn encoder(of: &DataType, stored: Physical) -> Option<Encoder> {
 struct ChunkValues<V> {
     values: Vec<V>,
     nulls: Option<NullBuffer>,
-}
-
-struct Dictionary<V> {
-    entries: Vec<V>,
-    indexes: Vec<u16>,
-}
-
-trait PlainValue: Copy + Ord + Hash {
-    /// The least and the greatest.
-    fn bounds(values: &[Self]) -> Option<(Self, Self)>;
-    fn plain_len(self) -> usize;
-    fn put_plain(values: &[Self], out: &mut Vec<u8>);
-}
-
-macro_rules! integer_value {
-    ($($integer:ty),+) => {$(
-        impl PlainValue for $integer {
-            fn bounds(values: &[Self]) -> Option<(Self, Self)> {
-                values.iter().copied().min().zip(values.iter().copied().max())
-            }
-
-            fn plain_len(self) -> usize {
-                size_of::<Self>()
-            }
-
-            fn put_plain(values: &[Self], out: &mut Vec<u8>) {
-                out.extend(values.iter().flat_map(|value| value.to_le_bytes()));
-            }
-        }
-    )+};
-}
-
-integer_value!(i32, i64);
-
-impl PlainValue for &[u8] {
-    fn bounds(values: &[Self]) -> Option<(Self, Self)> {
-        // Most text differs from a bound in its first byte, which spares a call.
-        let is_below = |a: Self, b: Self| a.first().cmp(&b.first()).then_with(|| a.cmp(b)).is_lt();
-        let first = *values.first()?;
-        let (mut min, mut max) = (first, first);
-        for value in values {
-            if is_below(value, min) {
-                min = value;
-            } else if is_below(max, value) {
-                max = value;
-            }
-        }
-        Some((min, max))
-    }
-
-    fn plain_len(self) -> usize {
-        size_of::<u32>() + self.len()
-    }
-
-    fn put_plain(values: &[Self], out: &mut Vec<u8>) {
-        out.reserve(values.iter().map(|value| value.plain_len()).sum());
-        for value in values {
-            out.extend((value.len() as u32).to_le_bytes());
-            out.extend_from_slice(value);
-        }
-    }
 }
 
 fn numbers<T: ArrowPrimitiveType, V>(
@@ -154,6 +102,20 @@ fn ints(column: &PageDestination, chunk: ChunkValues<i32>) -> Result<EncodedChun
 fn longs(column: &PageDestination, chunk: ChunkValues<i64>) -> Result<EncodedChunk> {
     let (pages, bounds) = chunk.integer_pages(column)?;
     pages.finish(Statistics::Int64(chunk.statistics(bounds)), chunk.rows_with(bounds))
+}
+
+fn fixed_decimals(
+    column: &PageDestination,
+    chunk: ChunkValues<FixedDecimal>,
+) -> Result<EncodedChunk> {
+    let (pages, bounds) = chunk.integer_pages(column)?;
+    let stored = |value| {
+        let mut bytes = Vec::new();
+        FixedDecimal::put_plain(&[value], &mut bytes);
+        bytes.into()
+    };
+    let statistics = chunk.statistics(bounds.map(|(min, max)| (stored(min), stored(max))));
+    pages.finish(Statistics::FixedLenByteArray(statistics), chunk.rows_with(bounds))
 }
 
 fn floats(column: &PageDestination, arrays: &[&ArrayRef]) -> Result<EncodedChunk> {
@@ -256,26 +218,10 @@ impl<V: PlainValue> ChunkValues<V> {
         column: &'a PageDestination,
     ) -> Result<(EncodedPages<'a>, Option<(V, V)>)>
     where
-        V: Into<i64>,
+        V: Into<i128>,
     {
         let bounds = V::bounds(&self.values);
-        let dictionary = bounds.and_then(|(min, max)| {
-            let distance = |value: V| value.into().abs_diff(min.into()) as usize;
-            // Where values lie close together, an array does the work of a hash table.
-            if distance(max) > self.values.len() {
-                return Dictionary::hashed(&self.values);
-            }
-            let mut known = vec![u16::MAX; distance(max) + 1];
-            Dictionary::build(&self.values, |value, next| {
-                let index = &mut known[distance(value)];
-                if *index == u16::MAX {
-                    // Without this hint every value stores its index, and the next equal one waits for that.
-                    std::hint::cold_path();
-                    *index = next;
-                }
-                *index
-            })
-        });
+        let dictionary = bounds.and_then(|bounds| Dictionary::of_integers(&self.values, bounds));
         Ok((self.pages(column, dictionary.as_ref())?, bounds))
     }
 
@@ -310,58 +256,5 @@ impl<V: PlainValue> ChunkValues<V> {
             (row, value, rows) = (row + rows, values.end, PAGE_ROWS.min(rows * 2));
         }
         Ok(pages)
-    }
-}
-
-impl<'a> Dictionary<&'a [u8]> {
-    /// Most columns that repeat have a handful of words. Three bytes and the length tell those apart
-    /// sooner than a hash of all their bytes, so they choose a place in a small table that is tried first.
-    fn of_text(values: &[&'a [u8]]) -> Option<Self> {
-        let mut recent: [Option<(&[u8], u16)>; 256] = [None; 256];
-        let mut hashed = Self::hash_table(values);
-        Self::build(values, |text, next| {
-            let Some((first, last)) = text.first().zip(text.last()) else {
-                return hashed(text, next);
-            };
-            let sample = [*first, text[text.len() / 2], *last, text.len() as u8];
-            let place = u32::from_le_bytes(sample).wrapping_mul(0x9e37_79b1) >> 24;
-            match &mut recent[place as usize] {
-                Some((known, index)) if *known == text => *index,
-                other => other.insert((text, hashed(text, next))).1,
-            }
-        })
-    }
-}
-
-impl<V: PlainValue> Dictionary<V> {
-    fn hashed(values: &[V]) -> Option<Self> {
-        Self::build(values, Self::hash_table(values))
-    }
-
-    /// An `index` for [`Dictionary::build`] that suits any values.
-    fn hash_table(values: &[V]) -> impl FnMut(V, u16) -> u16 {
-        let mut known = hashbrown::HashMap::with_capacity(Self::most_entries(values) + 1);
-        move |value, next| *known.entry(value).or_insert(next)
-    }
-
-    fn most_entries(values: &[V]) -> usize {
-        (values.len() / MIN_REPEATS).min(u16::MAX as usize - 1)
-    }
-
-    /// `index` gives a value's index, and gives it the next one if it is new.
-    fn build(values: &[V], mut index: impl FnMut(V, u16) -> u16) -> Option<Self> {
-        let most = Self::most_entries(values);
-        let (mut entries, mut indexes, mut bytes) = (Vec::new(), vec![0; values.len()], 0);
-        for (value, slot) in values.iter().zip(&mut indexes) {
-            *slot = index(*value, entries.len() as u16);
-            if usize::from(*slot) == entries.len() {
-                entries.push(*value);
-                bytes += value.plain_len();
-                if entries.len() > most || bytes > PAGE_BYTES {
-                    return None;
-                }
-            }
-        }
-        (!entries.is_empty()).then_some(Self { entries, indexes })
     }
 }

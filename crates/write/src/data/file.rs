@@ -92,6 +92,7 @@ impl<'a> DataFile<'a> {
         Ok(Self { layout, location, partition, form, schema, arrow, nans, output })
     }
 
+    /// Whether the file is at least this large, and so should end.
     pub fn has_reached(&mut self, bytes: u64) -> Result<bool> {
         // Far from the size, the row group that waits is left out. Only one of huge rows could
         // make the difference, and the file then ends a row group late.
@@ -140,7 +141,7 @@ impl<'a> DataFile<'a> {
         for (leaf, column) in parquet.columns().iter().enumerate() {
             let root = parquet.get_column_root_idx(leaf);
             let of = self.arrow.field(root).data_type();
-            if let Some(encoder) = column::encoder(of, column.physical_type()) {
+            if let Some(encoder) = column::encoder(of, column) {
                 jobs.push(EncodingJob::Flat(root, column.clone(), encoder));
                 continue;
             }

@@ -5,9 +5,11 @@
 //! Partitions smaller than a row group are written many at once, so that their syncs overlap.
 
 mod column;
+mod dictionary;
 mod file;
 mod pages;
 mod partition;
+mod plain;
 mod statistics;
 #[cfg(test)]
 mod tests;

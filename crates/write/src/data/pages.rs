@@ -18,6 +18,9 @@ use tarnfs_base::error::Result;
 use tarnfs_base::varint;
 use tarnfs_table::parquet_file::ChunkBoundRows;
 
+/// The limit for a page of text, and for a dictionary.
+pub const PAGE_BYTES: usize = 1 << 20;
+
 pub struct EncodedChunk {
     pub bytes: Bytes,
     pub close: ColumnCloseResult,
