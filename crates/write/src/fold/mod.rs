@@ -126,6 +126,12 @@ impl<'a> Fold<'a> {
         let rows = WindowRows { marks: RowMarks::of(batch)?, orderings: &orderings, ordering };
         let keys = rows.marks.keys;
         let (all_stored, deleted) = (self.index.find_all(keys)?, remembered.find(keys)?);
+        if all_stored.is_empty()
+            && deleted.is_empty()
+            && let Some(folded) = self.insert_all(window, &rows.marks)?
+        {
+            return Ok(folded);
+        }
         let (mut stored, mut deleted) = (&all_stored[..], &deleted[..]);
         let mut stored_by_row = Vec::new();
         let earlier = self.carried.take();
@@ -182,6 +188,35 @@ impl<'a> Fold<'a> {
         }
         let unwritten = BinaryArray::from_iter_values(unwritten);
         Ok(Folded { rows, unwritten, stored: all_stored, stored_by_row })
+    }
+
+    /// Takes as they are the rows of a window whose keys the table has never had, if the rules would
+    /// only insert each of them. That is so for nearly every window of a load.
+    fn insert_all(&mut self, window: &Window, marks: &RowMarks) -> Result<Option<Folded>> {
+        let (keys, Some(&drop)) = (marks.keys, marks.drop.first()) else { return Ok(None) };
+        let reader = self.drops.get(drop as usize).and_then(Option::as_ref);
+        let are_whole_rows = marks.absent.value_data().is_empty()
+            && marks.deletes.count_set_bits() == 0
+            && marks.change_ids.null_count() == keys.len();
+        let stand_alone = || {
+            let differs = |row: usize| keys.value(row - 1) != keys.value(row);
+            self.keys.key.is_empty()
+                || self.carried.is_none() && !window.continues && (1..keys.len()).all(differs)
+        };
+        if !(reader.is_some_and(|reader| reader.request.mode != DropMode::Update)
+            && marks.drop.iter().all(|other| *other == drop)
+            && are_whole_rows
+            && stand_alone())
+        {
+            return Ok(None);
+        }
+        self.counts[drop as usize].inserted += keys.len() as u64;
+        Ok(Some(Folded {
+            rows: self.columns.of_new_rows(&window.rows)?,
+            unwritten: BinaryArray::new_null(0),
+            stored: Vec::new(),
+            stored_by_row: vec![0..0; keys.len()],
+        }))
     }
 
     /// The rules, for one row.

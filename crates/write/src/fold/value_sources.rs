@@ -82,6 +82,14 @@ impl<'a> OutputColumns<'a> {
             own: fields.iter().filter(|field| !is_metadata_field(field.id)).count(),
         })
     }
+
+    /// Dropped rows that are whole and new, without their marks. They have no lineage yet.
+    pub fn of_new_rows(&self, dropped: &RecordBatch) -> Result<RecordBatch> {
+        let lineage = self.defaults.iter().skip(self.own);
+        let lineage = lineage.map(|it| new_null_array(it.data_type(), dropped.num_rows()));
+        let columns = dropped.columns().iter().take(self.own).cloned().chain(lineage);
+        Ok(RecordBatch::try_new(self.arrow.clone(), columns.collect())?)
+    }
 }
 
 impl ValueSources {
@@ -162,7 +170,7 @@ impl ValueSources {
     ) -> Result<RecordBatch> {
         let mut kept = self.fetch(columns)?.into_iter();
         let mut partial = self.partial.iter().peekable();
-        // ValueSources of dropped rows only ever rise, so as many of them as rows are those rows.
+        // Addresses of dropped rows only ever rise, so as many of them as rows are those rows.
         let as_dropped = self.whole.len() == dropped.num_rows()
             && self.whole.iter().all(|address| address.0 == DROPPED);
         let arrays = columns.defaults.iter().enumerate().map(|(column, default)| {
