@@ -109,6 +109,11 @@ impl Indexed {
         format!("{}\0{file}\0{size}", self.prefix)
     }
 
+    fn segment_name(&self, file: &IndexedFile) -> String {
+        let (location, size) = file.stored();
+        self.name(location, size)
+    }
+
     /// Encodes consecutive batches of [`Indexed::schema`].
     pub fn run(&self, batches: &[RecordBatch]) -> Result<EncodedRun> {
         let rows = concat_batches(&parquet_file::arrow_schema(&self.schema)?, batches)?;
@@ -220,8 +225,7 @@ impl Index {
         may_build: bool,
     ) -> Result<Option<RoaringTreemap>> {
         let Some(file) = self.files.get(number) else { return Ok(None) };
-        let (env, (location, size)) = (&*self.env, file.stored());
-        let name = self.indexed.name(location, size);
+        let (env, name) = (&*self.env, self.indexed.segment_name(file));
         let segment = match Segment::at_hand(env, &name).or_else(|| Segment::cached(env, &name)) {
             Some(segment) => segment,
             None if may_build => self.unindexed(number).build(env.threads)?,
@@ -241,8 +245,7 @@ impl Index {
     ) -> Result<(Segments, Vec<UnindexedFile>)> {
         let (mut segments, mut missing) = (Vec::new(), Vec::new());
         for file in files {
-            let (location, size) = self.files[file].stored();
-            let name = self.indexed.name(location, size);
+            let name = self.indexed.segment_name(&self.files[file]);
             if let Some(segment) =
                 self.held[file].clone().or_else(|| Segment::at_hand(&self.env, &name))
             {

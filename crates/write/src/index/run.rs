@@ -195,10 +195,13 @@ fn put_bytes(out: &mut Vec<u8>, bytes: &[u8]) {
     }
 }
 
+#[inline]
 fn number(from: &mut &[u8]) -> Result<u64> {
     varint::take(from).ok_or_else(damaged)
 }
 
+/// Left to itself the compiler calls this, which makes a block's search half as slow again.
+#[inline(always)]
 fn bytes<'a>(from: &mut &'a [u8]) -> Result<&'a [u8]> {
     let len = number(from)?;
     from.split_off(..len as usize).ok_or_else(damaged)

@@ -43,7 +43,8 @@ impl UnindexedFile {
     pub fn takes_its_one_scan(&self) -> bool {
         let is_large =
             matches!(&self.file, IndexedFile::Live(file) if file.rows() >= LARGE_FILE_ROWS);
-        let (cache, note) = (&self.env.cache, format!("scanned\0{}", self.segment_name()));
+        let name = self.indexed.segment_name(&self.file);
+        let (cache, note) = (&self.env.cache, format!("scanned\0{name}"));
         // Where the cache cannot keep the note, a drop would scan once for each of its windows.
         is_large
             && !cache.contains(&note)
@@ -57,7 +58,7 @@ impl UnindexedFile {
 
     /// A purge empties the cache, and keys that were read before it must not return there.
     fn build_unless_emptied(&self, threads: usize, times_emptied: u64) -> Result<Arc<Segment>> {
-        let (env, name) = (&*self.env, self.segment_name());
+        let (env, name) = (&*self.env, self.indexed.segment_name(&self.file));
         let built = env.memory.memo(&BuildKey(&name), || {
             if let Some(segment) = Segment::cached(env, &name) {
                 return Ok((segment, 0));
@@ -73,11 +74,6 @@ impl UnindexedFile {
         });
         env.memory.forget(&BuildKey(&name));
         built.map(Arc::unwrap_or_clone)
-    }
-
-    fn segment_name(&self) -> String {
-        let (location, size) = self.file.stored();
-        self.indexed.name(location, size)
     }
 
     /// For each run in turn, a job that encodes it.
