@@ -81,7 +81,7 @@ impl Verified {
         let (mut files, mut seen) = (BTreeMap::new(), HashSet::new());
         self.snapshots = table.metadata().snapshots().len();
         for snapshot in table.metadata().snapshots() {
-            let manifests = self.note(table.manifests(snapshot.snapshot_id()))?.unwrap_or_default();
+            let manifests = self.note(table.read_list(snapshot))?.unwrap_or_default();
             for manifest in manifests.iter().filter(|each| seen.insert(each.manifest_path.clone()))
             {
                 let entries = self.note(table.entries(manifest))?.unwrap_or_default();

@@ -13,6 +13,7 @@ use tarnfs_base::memory::memo_key;
 
 use super::avro::{self, AvroValue};
 use super::entry::DeleteScope;
+use super::manifest_list::live_entries;
 use super::partition::{self, TupleType};
 use super::paths;
 use crate::{FileEntry, IcebergTable};
@@ -32,6 +33,14 @@ pub(crate) struct Manifest {
     pub live: Vec<Arc<FileEntry>>,
     /// The partitions of the files that it marks as deleted.
     pub thinned: HashSet<Struct>,
+}
+
+impl Manifest {
+    /// With the memory that it takes.
+    fn weighed(self) -> (Self, usize) {
+        let weight = self.live.iter().map(|entry| weight(entry)).sum();
+        (self, weight)
+    }
 }
 
 /// The entries that have a value at a place in their partition tuple.
@@ -60,51 +69,42 @@ impl IcebergTable {
     /// The live files of one manifest, whatever their format. It is for a walk through a table's
     /// history, which would fill memory with manifests that nobody asks for again, so it keeps none.
     pub fn entries(&self, listed: &ManifestFile) -> Result<Vec<Arc<FileEntry>>> {
-        let known = self.env.memory.peek(&ManifestKey(&self.manifest_key(listed)?));
-        Ok(known.map_or_else(|| self.read_manifest(listed, None), Ok)?.live.clone())
-    }
-
-    /// The files that a manifest marks as deleted. Nothing keeps these in memory.
-    pub(crate) fn removed_entries(&self, listed: &ManifestFile) -> Result<Vec<Arc<FileEntry>>> {
-        let mut removed = Vec::new();
-        if !self.manifest(listed)?.thinned.is_empty() {
-            let bytes = paths::fetch(&self.env, &self.resolve(&listed.manifest_path)?)?;
-            let (spec_id, key) = (listed.partition_spec_id, self.key_types());
-            read_entries(
-                listed,
-                &bytes,
-                &self.tuple_type(self.spec(spec_id)?),
-                None,
-                |status, record| {
-                    if status == DELETED {
-                        removed.push(Arc::new(self.entry(spec_id, record, &key)?));
-                    }
-                    Ok(())
-                },
-            )?;
+        match self.env.memory.peek(&ManifestKey(&self.manifest_key(listed)?)) {
+            Some(known) => Ok(known.live.clone()),
+            None => Ok(self.read_manifest(listed, None)?.live),
         }
-        Ok(removed)
     }
 
-    pub(crate) fn manifest(&self, listed: &ManifestFile) -> Result<Arc<Manifest>> {
-        if let Some(known) = self.env.memory.peek(&ManifestKey(&self.manifest_key(listed)?)) {
-            return Ok(known);
-        }
-        let location = self.resolve(&listed.manifest_path)?;
-        paths::decode(&self.env, &location, |bytes| self.manifest_from(listed, || Ok(bytes)))
-    }
-
-    pub(crate) fn manifest_from(
+    /// Every file that a manifest names, with those that it marks as deleted. None is kept in memory.
+    pub(crate) fn entries_with_removed(
         &self,
         listed: &ManifestFile,
-        bytes: impl FnOnce() -> Result<bytes::Bytes>,
-    ) -> Result<Arc<Manifest>> {
-        let key = self.manifest_key(listed)?;
-        self.env.memory.memo(&ManifestKey(&key), || {
-            let manifest = self.parse(listed, &bytes()?, None)?;
-            let weight = manifest.live.iter().map(|entry| weight(entry)).sum();
-            Ok((manifest, weight))
+    ) -> Result<Vec<Arc<FileEntry>>> {
+        let (spec_id, key_types) = (listed.partition_spec_id, self.key_types());
+        let tuple = self.tuple_type(self.spec(spec_id)?);
+        paths::decode(&self.env, &self.resolve(&listed.manifest_path)?, |bytes| {
+            let mut entries = Vec::new();
+            let keep = |_, record: ManifestRecord| {
+                entries.push(Arc::new(self.entry(spec_id, record, &key_types)?));
+                Ok(())
+            };
+            read_entries(listed, &bytes, &tuple, None, keep).context(&listed.manifest_path)?;
+            Ok(entries)
         })
+    }
+
+    /// A manifest, which stays in memory for the next snapshot that lists it.
+    pub(crate) fn manifest(&self, listed: &ManifestFile) -> Result<Arc<Manifest>> {
+        let read = || self.read_manifest(listed, None).map(Manifest::weighed);
+        self.env.memory.memo(&ManifestKey(&self.manifest_key(listed)?), read)
+    }
+
+    /// Spares the next reader a manifest that was just written.
+    pub(crate) fn remember_manifest(&self, listed: &ManifestFile, bytes: &[u8]) -> Result<()> {
+        let (manifest, weight) = self.parse(listed, bytes, None)?.weighed();
+        let key = manifest.key.clone();
+        self.env.memory.insert(&ManifestKey(&key), Arc::new(manifest), weight);
+        Ok(())
     }
 
     /// A manifest, or `only` a part of it, that is not kept in memory.
@@ -112,9 +112,9 @@ impl IcebergTable {
         &self,
         listed: &ManifestFile,
         only: Option<&OnePartition>,
-    ) -> Result<Arc<Manifest>> {
+    ) -> Result<Manifest> {
         let location = self.resolve(&listed.manifest_path)?;
-        paths::decode(&self.env, &location, |bytes| self.parse(listed, &bytes, only)).map(Arc::new)
+        paths::decode(&self.env, &location, |bytes| self.parse(listed, &bytes, only))
     }
 
     pub(crate) fn manifest_key(&self, listed: &ManifestFile) -> Result<String> {
@@ -249,8 +249,7 @@ pub(crate) fn read_entries(
     })?;
     // A file cut between two blocks is still valid Avro. Recorded lengths and counts can each be
     // wrong, so it takes both to show a cut, unless the file is empty or has no counts.
-    let promised = listed.added_files_count.zip(listed.existing_files_count);
-    let promised = promised.map(|(added, existing)| u64::from(added) + u64::from(existing));
+    let promised = live_entries(listed);
     let is_short = (bytes.len() as i64) < listed.manifest_length;
     if promised.map_or(is_short, |promised| live < promised && (is_short || live == 0)) {
         let (found, recorded) = (bytes.len(), listed.manifest_length);

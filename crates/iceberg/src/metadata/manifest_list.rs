@@ -22,25 +22,37 @@ memo_key!(pub(crate) ManifestListKey(&'a Location) => Vec<ManifestFile>);
 const ENTRY_BYTES: usize = 512;
 
 impl IcebergTable {
-    /// The manifests of a snapshot.
+    /// The manifests of a snapshot. Their list stays in memory.
     pub fn manifests(&self, snapshot_id: i64) -> Result<Arc<Vec<ManifestFile>>> {
         let snapshot = self.snapshot(snapshot_id)?;
-        let list = snapshot.manifest_list();
-        // Early writers named manifests in the metadata file, whose repair leaves them here.
-        if list.starts_with('[') {
-            let paths: Vec<String> = serde_json::from_str(list)?;
-            let named = paths.into_iter().map(|path| self.unlisted(&path));
-            return Ok(Arc::new(named.collect::<Result<_>>()?));
-        }
-        let location = self.resolve(list)?;
+        let Some(location) = self.list_location(snapshot)? else {
+            return self.read_list(snapshot).map(Arc::new);
+        };
         self.env.memory.memo(&ManifestListKey(&location), || {
-            let manifests = paths::decode(&self.env, &location, |bytes| {
-                let manifests = decode_list(&bytes).context(&location)?;
-                self.check_whole(snapshot, &manifests).context(&location).map(|()| manifests)
-            })?;
+            let manifests = self.read_list(snapshot)?;
             let weight = manifests.len() * ENTRY_BYTES;
             Ok((manifests, weight))
         })
+    }
+
+    /// The manifests of a snapshot, for a walk through a table's history. Like
+    /// [`IcebergTable::entries`], it keeps nothing in memory.
+    pub fn read_list(&self, snapshot: &Snapshot) -> Result<Vec<ManifestFile>> {
+        let Some(location) = self.list_location(snapshot)? else {
+            let paths: Vec<String> = serde_json::from_str(snapshot.manifest_list())?;
+            return paths.iter().map(|path| self.unlisted(path)).collect();
+        };
+        paths::decode(&self.env, &location, |bytes| {
+            let manifests = decode_list(&bytes).context(&location)?;
+            self.check_whole(snapshot, &manifests).context(&location).map(|()| manifests)
+        })
+    }
+
+    /// Early writers had no list, and named manifests in the metadata file. Its repair leaves them
+    /// in the list's place, as a JSON array.
+    fn list_location(&self, snapshot: &Snapshot) -> Result<Option<Location>> {
+        let list = snapshot.manifest_list();
+        (!list.starts_with('[')).then(|| self.resolve(list)).transpose()
     }
 
     /// A list that is cut between two Avro blocks is still valid Avro, so its count of files is
@@ -118,10 +130,13 @@ impl IcebergTable {
 }
 
 /// `None` where a version 1 list leaves the counts out.
-fn live_files(manifests: &[ManifestFile], content: ManifestContentType) -> Option<u64> {
-    let of_kind = manifests.iter().filter(|manifest| manifest.content == content);
-    let counts = of_kind.flat_map(|it| [it.added_files_count, it.existing_files_count]);
-    counts.map(|count| count.map(u64::from)).sum()
+pub(crate) fn live_entries(listed: &ManifestFile) -> Option<u64> {
+    Some(u64::from(listed.added_files_count?) + u64::from(listed.existing_files_count?))
+}
+
+/// The sum of [`live_entries`] over the manifests of one kind.
+pub(crate) fn live_files(manifests: &[ManifestFile], content: ManifestContentType) -> Option<u64> {
+    manifests.iter().filter(|manifest| manifest.content == content).map(live_entries).sum()
 }
 
 fn decode_list(bytes: &[u8]) -> Result<Vec<ManifestFile>> {

@@ -19,6 +19,7 @@ use super::files::FILE_BYTES;
 use super::layout::{SnapshotLayout, position};
 use crate::IcebergTable;
 use crate::metadata::manifest::OnePartition;
+use crate::metadata::manifest_list::{live_entries, live_files};
 use crate::metadata::partition::unspell;
 
 // The table's root and id, its current schema, a snapshot, a layout and the partition's value.
@@ -61,12 +62,11 @@ impl IcebergTable {
             };
             let manifests = self.env.parallel_io(chosen, |(listed, partition)| {
                 let manifest = match &partition {
-                    Some(partition) => self.read_manifest(&listed, Some(partition))?,
+                    Some(partition) => self.read_manifest(&listed, Some(partition))?.into(),
                     None => self.manifest(&listed)?,
                 };
                 Ok((listed, manifest))
             })?;
-
             let files = self.pair_all(Some(snapshot_id), layout, manifests, None)?;
             Ok((Some(files.contents.clone()), (files.data.len() + 1) * FILE_BYTES))
         })?;
@@ -83,13 +83,14 @@ impl IcebergTable {
     ) -> Result<Option<Vec<ChosenManifest>>> {
         let listed = self.manifests(snapshot_id)?;
         let of_data = |listed: &ManifestFile| listed.content == ManifestContentType::Data;
-        let total: u64 = listed.iter().filter(|it| of_data(it)).map(live_entries).sum();
+        // Without counts, nothing says that the snapshot is large.
+        let total = live_files(&listed, ManifestContentType::Data).unwrap_or(0);
         let (mut chosen, mut entries) = (Vec::new(), 0);
         for listed in listed.iter() {
             let place = position(self.spec(listed.partition_spec_id)?, field);
             match place.filter(|_| of_data(listed)) {
                 Some(place) if may_hold(listed, place, value) => {
-                    entries += live_entries(listed);
+                    entries += live_entries(listed).unwrap_or(0);
                     let partition = OnePartition { place, value: value.clone().into() };
                     chosen.push((listed.clone(), Some(partition)));
                 }
@@ -115,14 +116,6 @@ impl IcebergTable {
         let text = if of == PrimitiveType::String { &text } else { text.split('.').next()? };
         Some((field, unspell(field.transform, &of, text)?))
     }
-}
-
-fn live_entries(listed: &ManifestFile) -> u64 {
-    [listed.added_files_count, listed.existing_files_count]
-        .into_iter()
-        .flatten()
-        .map(u64::from)
-        .sum()
 }
 
 /// False only if the manifest list has both bounds of a partition field, and the value is outside them.

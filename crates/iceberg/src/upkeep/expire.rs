@@ -15,7 +15,6 @@ use tarnfs_table::{Expired, RetentionOverrides};
 use super::on_latest;
 use super::reachable::{self, IfMissing, ReachableFiles};
 use super::retention::{ExpiryPlan, judge};
-use crate::metadata::manifest_list::ManifestListKey;
 use crate::{IcebergTable, TableHead};
 
 /// A plan is void only when someone tags, expires or changes the retention at the same moment.
@@ -43,8 +42,6 @@ pub fn expire(
             }
             // A catalog may have merged this commit with another, which may reuse old files.
             on_latest(head, |table| unused.spare(table))?;
-            let env = head.table().env().clone();
-            unused.files.iter().for_each(|file| env.memory.forget(&ManifestListKey(file)));
             reachable::delete(&head.table(), &unused.files, proceed)?;
         }
         return Ok(Expired {

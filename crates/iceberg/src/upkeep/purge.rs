@@ -167,7 +167,7 @@ impl Search<'_> {
     }
 
     fn is_in_manifest(&self, table: &IcebergTable, listed: &ManifestFile) -> Result<bool> {
-        let entries = [table.entries(listed)?, table.removed_entries(listed)?].concat();
+        let entries = table.entries_with_removed(listed)?;
         let mapping = table.current_layout()?.mapping;
         let (schema, key) =
             (table.metadata().current_schema(), key_ids(table.metadata().current_schema()));

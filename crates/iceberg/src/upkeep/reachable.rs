@@ -37,7 +37,7 @@ impl ReachableFiles {
         missing: IfMissing,
     ) -> Result<Self> {
         let (env, metadata) = (table.env(), table.metadata());
-        let mut ids = Vec::new();
+        let mut unread = Vec::new();
         for snapshot in snapshots {
             let id = snapshot.snapshot_id();
             let statistics = metadata.statistics_for_snapshot(id).map(|file| &file.statistics_path);
@@ -47,18 +47,17 @@ impl ReachableFiles {
                 self.files.insert(table.resolve(path)?);
             }
             if self.files.insert(table.resolve(snapshot.manifest_list())?) {
-                ids.push(id);
+                unread.push(snapshot);
             }
         }
         // The metadata's own order differs from run to run.
-        ids.sort_unstable();
-        for ids in ids.chunks(STEP) {
+        unread.sort_unstable_by_key(|snapshot| snapshot.snapshot_id());
+        for snapshots in unread.chunks(STEP) {
             let mut manifests = Vec::new();
-            for list in env.parallel_io(ids.to_vec(), |id| missing.allow(table.manifests(id)))? {
-                for manifest in list.iter() {
-                    if self.files.insert(table.resolve(&manifest.manifest_path)?) {
-                        manifests.push(manifest.clone());
-                    }
+            let read = |snapshot: &SnapshotRef| missing.allow(table.read_list(snapshot));
+            for manifest in env.parallel_io(snapshots.to_vec(), read)?.into_iter().flatten() {
+                if self.files.insert(table.resolve(&manifest.manifest_path)?) {
+                    manifests.push(manifest);
                 }
             }
             for manifests in manifests.chunks(STEP) {

@@ -158,7 +158,7 @@ impl IcebergTable {
         for (listed, (_, bytes)) in listed.iter().zip(&draft.manifests.written) {
             let location = self.resolve(&listed.manifest_path)?;
             // The next commit reads these back, and need not ask the store for them.
-            self.manifest_from(listed, || Ok(bytes.clone()))?;
+            self.remember_manifest(listed, bytes)?;
             paths::cached(&self.env, &location, paths::WHOLE, || Ok(bytes.clone()))?;
             files.push((location, bytes.clone()));
         }
