@@ -24,6 +24,7 @@ mod guards;
 mod index;
 mod key_changes;
 mod keys;
+mod origins;
 mod overwrite;
 pub mod partitions;
 mod plan;

@@ -1,13 +1,10 @@
 //! Writes the rows that some files keep into new files, for compaction and copy-on-write.
 //!
 //! Large files that tarnfs wrote under the table's present layout are in order already, and are
-//! merged as they are read. Only the rest are sorted. Where each row came from goes to a scratch
-//! file, so that deletes committed meanwhile can be carried over.
+//! merged as they are read. Only the rest are sorted. Where each row came from is noted in
+//! [`Origins`].
 
 use std::cmp::Reverse;
-use std::fs::File;
-use std::io::Write;
-use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, AsArray, RecordBatch, UInt64Array};
@@ -16,7 +13,7 @@ use iceberg::spec::SchemaRef;
 use roaring::RoaringTreemap;
 
 use tarnfs_base::env::Env;
-use tarnfs_base::error::{Context, Result, err};
+use tarnfs_base::error::{Result, err};
 use tarnfs_base::memory::JobContext;
 use tarnfs_base::pipeline;
 use tarnfs_table::parquet_file::Batches;
@@ -26,6 +23,7 @@ use tarnfs_table::{
 
 use crate::data::{DataWriter, FileLayout};
 use crate::keys::Keys;
+use crate::origins::{Origins, origin};
 use crate::sort::{self, RowSorter};
 use crate::{sort_budget, stored_rows};
 
@@ -35,8 +33,6 @@ const STREAMED_FILES: usize = 6;
 const MAX_WAITING_BATCHES: usize = 16;
 /// A batch takes up to 4 MiB, and those that wait get a sixteenth of the memory limit.
 const LIMIT_PER_WAITING_BATCH: usize = 64 << 20;
-/// An origin is an input's number above this many bits of position.
-const POSITION_BITS: u32 = 40;
 
 /// Against a busy thread of normal priority this gets a tenth of a core, so it yields but ends.
 const NICENESS: i32 = 10;
@@ -44,8 +40,7 @@ const NICENESS: i32 = 10;
 pub struct Rewritten {
     pub files: Vec<Arc<WrittenFile>>,
     pub uncommitted: Arc<UncommittedFiles>,
-    /// The origin of each written row, in order.
-    origins: File,
+    origins: Origins,
 }
 
 /// Writes under `schema`, and the table's current partitioning and sort order. A failure leaves no
@@ -62,14 +57,13 @@ pub fn rewrite(
     let layout = Arc::new(layout);
     at_pace(pace, || {
         let rows = merged(base.env(), &layout, &schema, inputs, None, pace.proceed)?;
-        let mut origins = base.env().cache.scratch()?;
+        let mut origins = Origins::new(base.env())?;
         let mut writer = DataWriter::in_order(&layout);
         for batch in rows {
             (pace.proceed)()?;
             let batch = batch?;
-            let origin =
-                batch.column(schema.as_struct().fields().len()).as_primitive::<UInt64Type>();
-            origins.write_all(origin.values().inner()).context("cache directory")?;
+            let came_from = batch.column(schema.as_struct().fields().len());
+            origins.push(came_from.as_primitive::<UInt64Type>().values())?;
             writer.write(&batch)?;
         }
         let (files, uncommitted) = writer.finish()?;
@@ -170,9 +164,11 @@ fn read(
     let mut live = RoaringTreemap::new();
     live.insert_range(0..input.file.rows());
     live -= &*input.left_out;
-    let batches = stored_rows::read(env, &*input.file, schema, live.clone())?;
-    let mut origins =
-        live.into_iter().map(move |position| (number as u64) << POSITION_BITS | position);
+    let batches = stored_rows::read(env, &*input.file, schema, live)?;
+    // Counting past the rows that are left out is several times faster than walking the bitmap of the others.
+    let mut left_out = RoaringTreemap::clone(&input.left_out).into_iter().peekable();
+    let kept = (0..input.file.rows()).filter(move |row| left_out.next_if_eq(row).is_none());
+    let mut origins = kept.map(move |position| origin(number, position));
     let layout = layout.clone();
     Ok(Box::new(batches.map(move |batch| {
         let batch: RecordBatch = batch?;
@@ -184,33 +180,13 @@ fn read(
 
 impl Rewritten {
     /// Given positions in each input, the positions of those rows in each new file.
-    pub fn landed(&self, newly_dead: &[RoaringTreemap]) -> Result<Vec<RoaringTreemap>> {
-        let mut landed = vec![RoaringTreemap::new(); self.files.len()];
-        if newly_dead.iter().all(RoaringTreemap::is_empty) {
-            return Ok(landed);
-        }
-        // Drops wait while this runs, so a small table turns most rows away before the bitmaps.
-        let mut suspect = vec![false; 1 << 20];
-        let slot = |position: u64| position as usize % (1 << 20);
-        newly_dead.iter().flatten().for_each(|position| suspect[slot(position)] = true);
-        let is_dead = |origin: u64| {
-            let dead = newly_dead.get((origin >> POSITION_BITS) as usize);
-            dead.is_some_and(|dead| dead.contains(origin & ((1 << POSITION_BITS) - 1)))
+    pub fn landed(&mut self, newly_dead: Vec<RoaringTreemap>) -> Result<Vec<RoaringTreemap>> {
+        let (mut rows, mut end) = (self.origins.trace(newly_dead)?.iter().peekable(), 0);
+        let in_file = |file: &Arc<WrittenFile>| {
+            let first = end;
+            end += file.rows;
+            std::iter::from_fn(|| rows.next_if(|row| *row < end)).map(|row| row - first).collect()
         };
-        let (mut buffer, mut offset) = (vec![[0; 8]; 16 << 10], 0);
-        for (new, landed) in self.files.iter().zip(&mut landed) {
-            let rows = new.rows;
-            for first in (0..rows).step_by(buffer.len()) {
-                let count = buffer.len().min((rows - first) as usize);
-                self.origins.read_exact_at(buffer[..count].as_flattened_mut(), offset)?;
-                offset += size_of_val(&buffer[..count]) as u64;
-                let origins = buffer[..count].iter().map(|origin| u64::from_ne_bytes(*origin));
-                let dead = origins
-                    .zip(first..)
-                    .filter(|(origin, _)| suspect[slot(*origin)] && is_dead(*origin));
-                landed.extend(dead.map(|(_, position)| position));
-            }
-        }
-        Ok(landed)
+        Ok(self.files.iter().map(in_file).collect())
     }
 }

@@ -148,16 +148,16 @@ fn rewrite(
 fn commit(
     head: &dyn Writable,
     start: &dyn WriteBase,
-    outputs: Vec<CompactionOutput>,
+    mut outputs: Vec<CompactionOutput>,
     done: &mut Compacted,
 ) -> Result<()> {
     if outputs.is_empty() {
         return Ok(());
     }
-    head.on_latest(|table| read_ahead(&**table, &outputs))?;
+    head.on_latest(|table| read_ahead(start, &**table, &mut outputs))?;
     let mut carried = Vec::new();
     let snapshot = head.commit(|table| {
-        carried = carry_all(start, &**table, &outputs)?;
+        carried = carry_all(start, &**table, &mut outputs)?;
         Ok(change(start, &outputs, &carried))
     })?;
     done.commits += u64::from(snapshot.is_some());
@@ -177,13 +177,18 @@ fn commit(
     Ok(())
 }
 
-/// Reads the inputs' newest dead rows now, so that the commit's turn is short.
-fn read_ahead(table: &dyn WriteBase, outputs: &[CompactionOutput]) -> Result<()> {
+/// Reads and traces the inputs' newest dead rows now, so that the commit's turn is short.
+fn read_ahead(
+    start: &dyn WriteBase,
+    table: &dyn WriteBase,
+    outputs: &mut [CompactionOutput],
+) -> Result<()> {
     let live = by_location(table)?;
     let inputs = outputs.iter().flat_map(|output| &output.inputs);
     let current = inputs.filter_map(|input| live.get(input.file.location()));
     let touched = current.map(|file| file.slice()).filter(|slice| slice.dead.is_some());
-    table.env().parallel_io(touched.collect(), |slice| slice.dead_rows(table.env())).map(drop)
+    table.env().parallel_io(touched.collect(), |slice| slice.dead_rows(table.env()))?;
+    carry_all(start, table, outputs).map(drop)
 }
 
 /// The change that commits the outputs that were not given up, if there are any.
@@ -207,7 +212,7 @@ fn change(
 fn carry_all(
     start: &dyn WriteBase,
     table: &dyn WriteBase,
-    outputs: &[CompactionOutput],
+    outputs: &mut [CompactionOutput],
 ) -> Result<Vec<Option<CarriedOver>>> {
     let (then, now, live) = (start.rules()?, table.rules()?, by_location(table)?);
     let is_usable =
@@ -217,14 +222,14 @@ fn carry_all(
     };
     let carry =
         |output| Ok(if is_usable { carry(table, &live, output)?.filter(may_record) } else { None });
-    outputs.iter().map(carry).collect()
+    outputs.iter_mut().map(carry).collect()
 }
 
 /// Gives `None` where an output must be given up.
 fn carry(
     table: &dyn WriteBase,
     live: &FilesByLocation,
-    output: &CompactionOutput,
+    output: &mut CompactionOutput,
 ) -> Result<Option<CarriedOver>> {
     let (mut removed, mut newly_dead) = (Vec::new(), Vec::new());
     let (mut written, mut taken) = (0, 0);
@@ -251,7 +256,7 @@ fn carry(
     if removed.is_empty() || taken > written / 2 {
         return Ok(None);
     }
-    Ok(Some(CarriedOver { removed, dead: output.rewritten.landed(&newly_dead)? }))
+    Ok(Some(CarriedOver { removed, dead: output.rewritten.landed(newly_dead)? }))
 }
 
 /// Whether a later commit has removed one of these files, or changed its dead rows.
