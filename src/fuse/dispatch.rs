@@ -197,10 +197,14 @@ impl Filesystem for Dispatcher {
     ) {
         let handle = self.0.handles.lock().remove(&handle.0);
         self.with(request, inode, reply, |server, call| {
-            if let Some(Handle::Writer(writer)) = handle {
-                server.release(call.inode, &writer);
+            if let Some(Handle::Writer(writer)) = &handle {
+                server.release(call.inode.clone(), writer);
             }
             call.reply.ok();
+            // The last close of a removed file frees its blocks, which takes a second for a large drop.
+            if !matches!(handle, Some(Handle::Listing(_))) {
+                server.workers.run(call.inode.lane(RequestClass::State), move || drop(handle));
+            }
         });
     }
 
