@@ -2,8 +2,10 @@
 //!
 //! The origins go to a scratch file in the order of the new rows. A compaction's commit asks where
 //! the newly dead rows landed, and asks again after each lost race. Reading the whole file would
-//! take so long that a busy table won every race. So memory holds the stretches of the inputs that
-//! each block of the file draws on, and only rows that died since the last answer are looked for.
+//! take so long that a busy table won every race. So only rows that died since the last answer are
+//! looked for, and only in the blocks of the file that may have them. For that, each input is cut
+//! into stretches of consecutive rows, and memory holds the stretches that each block draws on.
+//! Sorting tens of millions of shuffled rows makes too many to hold, and most blocks are then read.
 
 use std::fs::File;
 use std::io::Write;
@@ -20,8 +22,8 @@ use tarnfs_base::error::{Context, Result};
 const POSITION_BITS: u32 = 40;
 /// The length of a block of new rows, and of a stretch of an input's rows.
 const BLOCK_ROWS: usize = 1024;
-/// A block that draws on more stretches than this is always read, which bounds the memory.
-const MAX_STRETCHES: usize = 32;
+/// The blocks' stretches take at most this fraction of the memory limit.
+const MEMORY_SHARE: usize = 32;
 
 pub fn origin(input: usize, position: u64) -> u64 {
     (input as u64) << POSITION_BITS | position
@@ -34,6 +36,8 @@ fn stretch(origin: u64) -> u64 {
 pub struct Origins {
     file: File,
     blocks: Vec<Block>,
+    /// How many more stretches the blocks may hold.
+    room: usize,
     /// The positions in each input that were last asked for.
     asked: Vec<RoaringTreemap>,
     /// The numbers of the new rows that those became.
@@ -42,14 +46,15 @@ pub struct Origins {
 
 struct Block {
     rows: usize,
-    /// `None` where there are too many.
+    /// `None` where there was no room for them.
     stretches: Option<Box<[u64]>>,
 }
 
 impl Origins {
     pub fn new(env: &Env) -> Result<Self> {
         let (blocks, asked, answer) = Default::default();
-        Ok(Self { file: env.cache.scratch()?, blocks, asked, answer })
+        let room = env.memory.limit() / MEMORY_SHARE / size_of::<u64>();
+        Ok(Self { file: env.cache.scratch()?, blocks, room, asked, answer })
     }
 
     /// Notes the origins of the next new rows.
@@ -59,7 +64,10 @@ impl Origins {
             let mut stretches: Vec<_> = runs.map(|run| stretch(run[0])).collect();
             stretches.sort_unstable();
             stretches.dedup();
-            let stretches = (stretches.len() <= MAX_STRETCHES).then(|| stretches[..].into());
+            let stretches = self.room.checked_sub(stretches.len()).map(|left| {
+                self.room = left;
+                stretches[..].into()
+            });
             self.blocks.push(Block { rows: block.len(), stretches });
         }
         self.file.write_all(origins.to_byte_slice()).context("cache directory")
@@ -82,10 +90,13 @@ impl Origins {
     }
 
     fn find(&self, positions: &[RoaringTreemap]) -> Result<RoaringTreemap> {
+        if positions.iter().all(RoaringTreemap::is_empty) {
+            return Ok(RoaringTreemap::new());
+        }
         let mut wanted = HashSet::new();
         // This small table turns most rows away before the bitmaps are asked.
         let mut suspect = vec![false; 1 << 20];
-        let slot = |origin: u64| origin as usize % (1 << 20);
+        let slot = |position: u64| position as usize % (1 << 20);
         for (input, positions) in positions.iter().enumerate() {
             for position in positions {
                 wanted.insert(stretch(origin(input, position)));
@@ -100,7 +111,7 @@ impl Origins {
         let (mut found, mut buffer, mut first) = (RoaringTreemap::new(), [[0; 8]; BLOCK_ROWS], 0);
         for Block { rows, stretches } in &self.blocks {
             let may_have = |stretches: &[u64]| stretches.iter().any(|it| wanted.contains(it));
-            if stretches.as_deref().map_or(!wanted.is_empty(), may_have) {
+            if stretches.as_deref().is_none_or(may_have) {
                 let origins = &mut buffer[..*rows];
                 self.file.read_exact_at(origins.as_flattened_mut(), first * 8)?;
                 let numbered = origins.iter().map(|it| u64::from_ne_bytes(*it)).zip(first..);
@@ -119,9 +130,10 @@ mod tests {
     const INPUTS: usize = 3;
     const ROWS: u64 = 20_000;
 
-    fn noted(order: &[(usize, u64)]) -> Origins {
+    fn noted(order: &[(usize, u64)], room: usize) -> Origins {
         let directory = tempfile::tempdir().unwrap();
         let mut origins = Origins::new(&Env::for_test(directory.path())).unwrap();
+        origins.room = room;
         let all: Vec<_> = order.iter().map(|(input, position)| origin(*input, *position)).collect();
         all.chunks(2_500).for_each(|batch| origins.push(batch).unwrap());
         origins
@@ -136,8 +148,9 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(4);
         let mut shuffled = merged();
         random.shuffle(&mut shuffled);
-        for order in [merged(), shuffled] {
-            let (mut origins, mut dead) = (noted(&order), vec![RoaringTreemap::new(); INPUTS]);
+        for (order, room) in [(merged(), 1_000), (merged(), 50), (shuffled, 1_000)] {
+            let (mut origins, mut dead) =
+                (noted(&order, room), vec![RoaringTreemap::new(); INPUTS]);
             for (round, count) in [0, 1, 5, 3_000, 2, 0].into_iter().enumerate() {
                 if round == 4 {
                     dead[1].clear();
@@ -154,7 +167,8 @@ mod tests {
 
     #[test]
     fn only_the_blocks_of_newly_dead_rows_are_read() {
-        let (mut origins, mut dead) = (noted(&merged()), vec![RoaringTreemap::new(); INPUTS]);
+        let (mut origins, mut dead) =
+            (noted(&merged(), 1_000), vec![RoaringTreemap::new(); INPUTS]);
         dead[0].insert(ROWS - 1);
         origins.trace(dead.clone()).unwrap();
         // Any read past the first tenth of the file now fails.
