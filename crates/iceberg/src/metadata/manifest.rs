@@ -75,7 +75,7 @@ impl IcebergTable {
         }
     }
 
-    /// Every file that a manifest names, with those that it marks as deleted. None is kept in memory.
+    /// Every file that a manifest names, including those that it marks as deleted. None is kept in memory.
     pub(crate) fn entries_with_removed(
         &self,
         listed: &ManifestFile,
@@ -100,7 +100,7 @@ impl IcebergTable {
     }
 
     /// Spares the next reader a manifest that was just written.
-    pub(crate) fn remember_manifest(&self, listed: &ManifestFile, bytes: &[u8]) -> Result<()> {
+    pub(crate) fn keep_manifest(&self, listed: &ManifestFile, bytes: &[u8]) -> Result<()> {
         let (manifest, weight) = self.parse(listed, bytes, None)?.weighed();
         let key = manifest.key.clone();
         self.env.memory.insert(&ManifestKey(&key), Arc::new(manifest), weight);

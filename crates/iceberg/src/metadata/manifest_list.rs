@@ -107,7 +107,7 @@ impl IcebergTable {
         ]))
     }
 
-    pub(crate) fn remember_manifests(&self, location: &Location, manifests: Vec<ManifestFile>) {
+    pub(crate) fn keep_list(&self, location: &Location, manifests: Vec<ManifestFile>) {
         let weight = manifests.len() * ENTRY_BYTES;
         self.env.memory.insert(&ManifestListKey(location), Arc::new(manifests), weight);
     }
@@ -129,7 +129,7 @@ impl IcebergTable {
     }
 }
 
-/// `None` where a version 1 list leaves the counts out.
+/// How many files a manifest lists that it does not mark as deleted. A version 1 list may not say.
 pub(crate) fn live_entries(listed: &ManifestFile) -> Option<u64> {
     Some(u64::from(listed.added_files_count?) + u64::from(listed.existing_files_count?))
 }

@@ -157,7 +157,7 @@ impl Search<'_> {
     /// Searches every manifest, even once one has been found, so that all such files are known.
     fn is_in_snapshot(&self, table: &IcebergTable, id: i64) -> Result<bool> {
         let mut is_found = self.keys.are_remembered_in(&table.remembered_at(Some(id))?)?;
-        for listed in table.manifests(id)?.iter() {
+        for listed in &table.read_list(table.snapshot(id)?)? {
             let known = self.manifests.lock().get(&listed.manifest_path).copied();
             let holds = known.map_or_else(|| self.is_in_manifest(table, listed), Ok)?;
             self.manifests.lock().insert(listed.manifest_path.clone(), holds);

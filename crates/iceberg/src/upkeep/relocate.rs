@@ -125,7 +125,7 @@ impl Rewriter<'_> {
     /// Gives the path of the snapshot's new manifest list.
     fn snapshot(&self, snapshot: &SnapshotRef) -> Result<String> {
         let (table, id) = (self.table, snapshot.snapshot_id());
-        let listed = table.manifests(id)?;
+        let listed = table.read_list(snapshot)?;
         let listed = table.env.parallel_io(listed.iter().collect(), |it| self.manifest(it))?;
         let name = format!("snap-{id}-1-{}.avro", table.env.clock.uuid());
         let path = table.metadata_location(&name).to_string();

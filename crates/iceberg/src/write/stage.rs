@@ -158,11 +158,11 @@ impl IcebergTable {
         for (listed, (_, bytes)) in listed.iter().zip(&draft.manifests.written) {
             let location = self.resolve(&listed.manifest_path)?;
             // The next commit reads these back, and need not ask the store for them.
-            self.remember_manifest(listed, bytes)?;
+            self.keep_manifest(listed, bytes)?;
             paths::cached(&self.env, &location, paths::WHOLE, || Ok(bytes.clone()))?;
             files.push((location, bytes.clone()));
         }
-        self.remember_manifests(&list, listed);
+        self.keep_list(&list, listed);
         self.staged.lock().insert(snapshot_id, files.iter().map(|(at, _)| at.clone()).collect());
         let stored =
             self.env.parallel_io(files, |(location, bytes)| self.env.store.put(&location, bytes));
