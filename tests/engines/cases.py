@@ -3,12 +3,13 @@
 import json
 import re
 from collections.abc import Iterator
+from decimal import Decimal
 from pathlib import Path
 from uuid import UUID
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from harness.product import Tarnfs
+from harness.product import Arg, Tarnfs
 
 from engines.orders import Orders
 
@@ -65,6 +66,17 @@ def types_hive_lacks(tarnfs: Tarnfs, table: Path) -> pa.Table:
     tarnfs("put", "--delete", table, "-", stdin="id\n0\n")
     inside = {"id": 1, "t": 1_000_000, "u": UUID(int=7).bytes, "f": b"\xbe\xef"}
     return pa.Table.from_pylist([inside | {"at": "2025-01-15 10:30:00", "id_bucket": "0"}])
+
+
+def repeated_decimals(tarnfs: Tarnfs, target: list[Arg], *flags: Arg) -> pa.Table:
+    """Decimals of three widths that repeat often enough to be stored with dictionaries."""
+    values = [Decimal(n % 9 - 4) * Decimal("1234.56") if n % 7 else None for n in range(600)]
+    columns = {f"d{digits}": pa.array(values, pa.decimal128(digits, 2)) for digits in (9, 18, 38)}
+    contents = pa.table({"id": range(len(values)), **columns})
+    pq.write_table(contents, tarnfs.directory / "all.parquet")
+    tarnfs("create", *target, "--like", "all.parquet", "--key", "id", *flags)
+    tarnfs("put", *target, "all.parquet")
+    return contents
 
 
 def foreign_pages(tarnfs: Tarnfs, table: Path) -> Orders:

@@ -11,6 +11,7 @@ from harness.ledger import KINDS, Ledger, as_rows
 from harness.readers import read_delta_with_duckdb, read_with_delta_rs, rows
 from harness.tables import Table, csv
 
+from engines import cases
 from engines.servers import hdfs
 from engines.spark import collect
 from engines.worker import spark_worker, values
@@ -86,6 +87,11 @@ def streamed(spark, path):
         availableNow=True
     ).start().awaitTermination()
     return collect(spark.table("streamed"))
+
+
+def test_decimals_with_dictionaries_read_in_spark(tarnfs, warehouse, spark):
+    expected = cases.repeated_decimals(tarnfs, [warehouse / "t"], "--format=delta")
+    assert spark.read(warehouse / "t") == rows(expected)
 
 
 def test_a_stream_gets_each_appended_row_once_across_a_compaction(tarnfs, warehouse, spark):

@@ -16,6 +16,7 @@ from harness.ledger import Ledger, as_rows
 from harness.readers import rows
 from harness.tables import Table
 
+from engines import cases
 from engines.hudi_jobs import SERVICES, WRITE, as_created, check_snapshot, job
 from engines.worker import spark_worker, values
 
@@ -231,6 +232,20 @@ def test_keys_paths_and_buckets_are_spelled_as_spark_spells_them(tarnfs, warehou
     assert rows(pq.read_table(inbox.parent / "current.parquet")) == ledger.rows()
     found = spark.read(path, query="SELECT ts, value FROM t")
     assert found == rows({"ts": row[2], "value": row[3]} for row in ledger.live.values())
+
+
+@pytest.mark.parametrize("table_type", TYPES)
+def test_decimals_with_dictionaries_read_in_spark_and_survive_its_upsert(
+    tarnfs, warehouse, spark, table_type
+):
+    path, version = warehouse / "t", VERSIONS[spark.library][-1]
+    flags = ["--format=hudi", f"--format-version={version}", f"--write-mode={TYPES[table_type]}"]
+    expected = cases.repeated_decimals(tarnfs, [path], *flags, "--ordering=id")
+    columns = ", ".join(expected.column_names)
+    assert spark.read(path, query=f"SELECT {columns} FROM t") == rows(expected)
+    options = job(table_type) | LAYOUTS["unpartitioned"] | {f"{WRITE}.precombine.field": "id"}
+    spark.write(path, f"SELECT {columns} FROM t WHERE id = 2", as_created(options, version))
+    assert spark.read(path, query=f"SELECT {columns} FROM t") == rows(expected)
 
 
 def test_every_type_and_a_new_column_read_in_spark_and_survive_its_compaction(

@@ -223,6 +223,13 @@ def test_the_iceberg_connector_shares_a_table(tarnfs, warehouse, engine, metasto
     assert engine.read(name, SCHEMA) == orders.rows()
 
 
+def test_the_hudi_connector_reads_decimals_with_dictionaries(tarnfs, warehouse, engine, metastore):
+    target = ["decimals.t", "--catalog", metastore, "--warehouse", warehouse]
+    flags = ["--format=hudi", "--write-mode=copy-on-write"]
+    expected = cases.repeated_decimals(tarnfs, target, *flags)
+    assert engine.read("hudi.decimals.t", expected.schema) == rows(expected)
+
+
 @pytest.mark.parametrize("mode", ["copy-on-write", "merge-on-read"])
 def test_the_hudi_connector_reads_our_table(tarnfs, warehouse, engine, metastore, mode):
     name = mode.replace("-", "_") + ".t"

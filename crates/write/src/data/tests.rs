@@ -148,6 +148,18 @@ fn a_files_statistics_bound_every_value() {
 }
 
 #[test]
+fn the_widest_decimals_keep_their_signs_and_get_a_dictionary() {
+    let most = 10_i128.pow(38) - 1;
+    let values = [most, -most, -1, 0].into_iter().cycle().take(100);
+    let column = Decimal128Array::from_iter_values(values).with_precision_and_scale(38, 0).unwrap();
+    let of = PrimitiveType::Decimal { precision: 38, scale: 0 };
+    let datum = |value: i128| Datum::try_from_bytes(&value.to_be_bytes(), of.clone()).unwrap();
+    let (_, footer, file) = round_trip(schema(std::slice::from_ref(&of)), vec![Arc::new(column)]);
+    assert!(footer.row_group(0).column(0).dictionary_page_offset().is_some());
+    assert_eq!(file.columns[0].bounds, Some((datum(-most), datum(most))));
+}
+
+#[test]
 fn words_that_differ_in_any_one_byte_or_in_length_stay_apart() {
     let words = (0..24).flat_map(|len| {
         (0..=len).map(move |odd| (0..len).map(|at| if at == odd { 'x' } else { '\0' }).collect())
