@@ -169,3 +169,32 @@ pub fn scan(env: &Arc<Env>, files: Vec<UnindexedFile>, keys: &BinaryArray) -> Re
     }
     Ok(found.into_iter().flatten().collect())
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use tarnfs_table::Writable;
+
+    use super::*;
+    use crate::keys::Keys;
+    use crate::tests::{WriteFixture, creation, schema};
+
+    #[test]
+    fn a_segment_whose_keys_were_read_before_a_purge_is_not_kept() {
+        let fixture = WriteFixture::new(creation(schema(), &[]));
+        fixture.upsert(&[json!({ "a": 1, "b": "secret", "y": 1 })]).unwrap();
+        let table = fixture.head.last_seen();
+        let keys = Keys::new(&*table, &table.rules().unwrap().schema).unwrap();
+        let (env, indexed) = (table.env().clone(), Indexed::rows(&*table, &keys).unwrap());
+        let file = IndexedFile::Live(table.live_files().unwrap().remove(0));
+        let (name, before) = (indexed.segment_name(&file), env.cache.times_emptied());
+        let file = UnindexedFile { env: env.clone(), indexed: indexed.into(), file, number: 0 };
+
+        env.cache.empty_once("a purge").unwrap();
+        file.build_unless_emptied(1, before).unwrap();
+        assert!(!env.cache.contains(&name) && Segment::at_hand(&env, &name).is_none());
+        file.build(1).unwrap();
+        assert!(env.cache.contains(&name));
+    }
+}

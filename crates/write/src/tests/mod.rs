@@ -31,7 +31,7 @@ pub struct WriteFixture {
 }
 
 /// The key is `a` and `b`.
-fn schema() -> Schema {
+pub fn schema() -> Schema {
     let (long, text) =
         (Type::Primitive(PrimitiveType::Long), Type::Primitive(PrimitiveType::String));
     let fields = [
@@ -102,7 +102,7 @@ impl WriteFixture {
         }
     }
 
-    fn upsert(&self, rows: &[Value]) -> Result<DropOutcome> {
+    pub fn upsert(&self, rows: &[Value]) -> Result<DropOutcome> {
         commit(&*self.head, &[self.request(DropMode::Upsert, [rows])]).remove(0)
     }
 
