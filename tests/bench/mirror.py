@@ -3,6 +3,7 @@
 import json
 import random
 import re
+import shutil
 import statistics
 import subprocess
 import time
@@ -142,6 +143,8 @@ def mirror_rate(rig: Rig) -> Iterator[Figure]:
     output = subprocess.check_output(
         flink.command(rig.new_path(), "FlinkSql", *settings, *jobs, is_tuned=True), text=True
     )
+    # At scale 10 these files take 12 GB, and the mount needs as much again for its spool.
+    shutil.rmtree(by_table)
     their_seconds, seconds = int(re.findall(r"took (\d+) ms", output)[-1]) / 1000, []
     for _ in range(rig.runs):
         warehouse, config = new_mirror(rig)
