@@ -201,8 +201,9 @@ impl Filesystem for Dispatcher {
                 server.release(call.inode.clone(), writer);
             }
             call.reply.ok();
-            // The last close of a removed file frees its blocks, which takes a second for a large drop.
-            if !matches!(handle, Some(Handle::Listing(_))) {
+            // The last close of a removed file frees its blocks, which can take seconds. It may be a
+            // committed drop, or a file that has left the cache.
+            if let Some(handle) = handle.filter(|it| !matches!(it, Handle::Listing(_))) {
                 server.workers.run(call.inode.lane(RequestClass::State), move || drop(handle));
             }
         });

@@ -2,7 +2,8 @@
 //!
 //! Each table has a lane for each class of work, and a lane runs only so many jobs at once. A table
 //! whose store has stalled fills its own lanes and leaves threads for the others. Queues need no
-//! bound of their own: each job has a blocked caller, or counts against `max_background`.
+//! bound of their own: each job has a blocked caller, counts against `max_background`, or ends the
+//! use of one open file.
 
 use std::collections::{HashMap, VecDeque};
 use std::panic::{AssertUnwindSafe, catch_unwind};

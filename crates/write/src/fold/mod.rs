@@ -190,8 +190,8 @@ impl<'a> Fold<'a> {
         Ok(Folded { rows, unwritten, stored: all_stored, stored_by_row })
     }
 
-    /// Takes as they are the rows of a window whose keys the table has never had, if the rules would
-    /// only insert each of them. That is so for nearly every window of a load.
+    /// For a window whose keys have no stored row and no remembered delete: its rows as they are, if
+    /// the rules would only insert each of them. That is so for nearly every window of a load.
     fn insert_all(&mut self, window: &Window, marks: &RowMarks) -> Result<Option<Folded>> {
         let (keys, Some(&drop)) = (marks.keys, marks.drop.first()) else { return Ok(None) };
         let reader = self.drops.get(drop as usize).and_then(Option::as_ref);

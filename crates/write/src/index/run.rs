@@ -200,7 +200,7 @@ fn number(from: &mut &[u8]) -> Result<u64> {
     varint::take(from).ok_or_else(damaged)
 }
 
-/// Left to itself the compiler calls this, which makes a block's search half as slow again.
+/// The compiler does not inline this unless it must, and a block's search is then much slower.
 #[inline(always)]
 fn bytes<'a>(from: &mut &'a [u8]) -> Result<&'a [u8]> {
     let len = number(from)?;
