@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import random
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -387,6 +388,27 @@ def test_verify_takes_an_expiry_under_way_for_no_damage(tarnfs, bucket, gate):
         assert table("expire", *EVERYTHING)["files"]
         gate.open()
         assert verifying.result()["problems"] == []
+
+
+def test_hudi_logs_are_compacted_when_a_drop_overtakes_the_clustering(tarnfs, bucket, gate):
+    table = Table(tarnfs, f"{bucket}/t", "--format=hudi")
+    # Random text, so that the two groups pass the 8 MiB below which no drop can overtake.
+    chance = random.Random(5)
+    loaded = [(key, "a", 1, chance.randbytes(2000).hex()) for key in range(5000)]
+    table.put(loaded[:2500])
+    table.put(loaded[2500:])
+    table.put([(0, "a", 2, "before"), (4999, "a", 2, "before")])
+    gate.stall(rb"(PUT|POST) \S+\.parquet")
+    with ThreadPoolExecutor() as pool:
+        compacting = pool.submit(table, "compact")
+        assert gate.met.wait(60)
+        table.put([(1, "a", 2, "during")])
+        gate.open()
+        report = compacting.result()
+    # The second commit is the next pass's clustering, which no drop overtakes.
+    assert (report["abandoned"], report["commits"]) == (1, 2)
+    changed = [(0, "a", 2, "before"), (1, "a", 2, "during"), (4999, "a", 2, "before")]
+    assert table.rows() == sorted([*changed, *loaded[2:4999]])
 
 
 def test_idle_and_untended_tables_cost_no_requests(tarnfs, warehouse):

@@ -73,7 +73,7 @@ pub fn run(args: CompactArgs) -> Result<()> {
     if facts.abandoned > 0 {
         let _ = write!(
             text,
-            "; gave up {} that other commits overtook",
+            "; gave up {} that other commits overtook; run it again when writes pause",
             count(facts.abandoned, "rewrite")
         );
     }

@@ -3,7 +3,7 @@
 //!
 //! Each begins with a plan in the timeline, and then lets the turn go unless it is small. Drops log
 //! on top of a planned compaction, so it never conflicts with them. A clustering is given up if one
-//! of its groups changes.
+//! of its groups changes, and their logs are then compacted instead.
 
 use std::sync::Arc;
 
@@ -42,6 +42,12 @@ fn bytes_of(task: &GroupTask) -> u64 {
     task.iter().map(|group| group.unit.bytes()).sum()
 }
 
+/// A compaction's task for each of the groups that has logs.
+fn one_for_each_logged<'a>(groups: impl IntoIterator<Item = &'a Arc<LiveGroup>>) -> Vec<GroupTask> {
+    let logged = groups.into_iter().filter(|group| group.merge.is_some());
+    logged.map(|group| vec![group.clone()]).collect()
+}
+
 impl GroupCompactor for HudiHead {
     fn compact(
         &self,
@@ -59,11 +65,7 @@ impl GroupCompactor for HudiHead {
         let (mut compactions, mut clusterings) = (Vec::new(), Vec::new());
         for ids in tasks {
             let task: GroupTask = ids.iter().filter_map(|id| live.find(id).cloned()).collect();
-            let logged: Vec<_> = task
-                .iter()
-                .filter(|group| group.merge.is_some())
-                .map(|group| vec![group.clone()])
-                .collect();
+            let logged = one_for_each_logged(&task);
             // Drops would overtake a large clustering in the background, and the logs would stay.
             let may_finish = bytes_of(&task) <= SMALL_BYTES || !pace.yields || logged.is_empty();
             let is_reordering = ids.len() == 1 && logged.is_empty() && done.commits == commits;
@@ -73,20 +75,12 @@ impl GroupCompactor for HudiHead {
                 false => compactions.extend(logged),
             }
         }
-        for (action, mut tasks) in
-            [(Action::Compaction, compactions), (Action::Clustering, clusterings)]
-        {
-            tasks.sort_by_key(bytes_of);
-            while let Some(first) = tasks.first() {
-                let (limit, mut bytes) =
-                    (if bytes_of(first) <= SMALL_BYTES { SMALL_BYTES } else { BATCH_BYTES }, 0);
-                let fits = |task: &&GroupTask| {
-                    bytes += bytes_of(task);
-                    bytes <= limit
-                };
-                let count = tasks.iter().take_while(fits).count().max(1);
-                self.run(action, &tasks.drain(..count).collect::<Vec<_>>(), pace, done)?;
-            }
+        self.run_in_batches(Action::Compaction, compactions, pace, done)?;
+        let overtaken = self.run_in_batches(Action::Clustering, clusterings, pace, done)?;
+        if !overtaken.is_empty() {
+            let live = self.refresh()?.live_groups()?;
+            let groups = overtaken.iter().flatten().filter_map(|group| live.find(&group.id));
+            self.run_in_batches(Action::Compaction, one_for_each_logged(groups), pace, done)?;
         }
         Ok(())
     }
@@ -124,13 +118,40 @@ impl GroupCompactor for HudiHead {
 }
 
 impl HudiHead {
+    /// Runs tasks, the smallest first, and gives those whose plan did not land.
+    fn run_in_batches(
+        &self,
+        action: Action,
+        mut tasks: Vec<GroupTask>,
+        pace: &CompactionPace,
+        done: &mut Compacted,
+    ) -> Result<Vec<GroupTask>> {
+        let mut given_up = Vec::new();
+        tasks.sort_by_key(bytes_of);
+        while let Some(first) = tasks.first() {
+            let (limit, mut bytes) =
+                (if bytes_of(first) <= SMALL_BYTES { SMALL_BYTES } else { BATCH_BYTES }, 0);
+            let fits = |task: &&GroupTask| {
+                bytes += bytes_of(task);
+                bytes <= limit
+            };
+            let count = tasks.iter().take_while(fits).count().max(1);
+            let batch: Vec<_> = tasks.drain(..count).collect();
+            if !self.run(action, &batch, pace, done)? {
+                given_up.extend(batch);
+            }
+        }
+        Ok(given_up)
+    }
+
+    /// Plans some tasks together and runs them, and tells whether that landed.
     fn run(
         &self,
         action: Action,
         wanted: &[GroupTask],
         pace: &CompactionPace,
         done: &mut Compacted,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         (pace.proceed)()?;
         let env = self.newest.get().env.clone();
         let largest = wanted.iter().map(bytes_of).max().unwrap_or(0);
@@ -148,9 +169,8 @@ impl HudiHead {
                 .map(|write| Some((turn, write, tasks))))
         })?;
         done.abandoned += wanted.len() - begun.as_ref().map_or(0, |(.., tasks)| tasks.len());
-        begun.map_or(Ok(()), |(turn, write, tasks)| {
-            self.execute(turn, write, &tasks, pace, done).map(drop)
-        })
+        begun
+            .map_or(Ok(false), |(turn, write, tasks)| self.execute(turn, write, &tasks, pace, done))
     }
 
     /// Runs a compaction that is planned and that nobody is running, and tells whether it did. One
