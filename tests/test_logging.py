@@ -25,6 +25,13 @@ def test_the_flag_and_then_the_variable_choose_what_a_command_logs(
     assert (done.returncode, "committed a drop" in done.stderr) == (0, is_logged)
 
 
+def test_expiry_logs_nothing_by_default(tarnfs, warehouse):
+    create(tarnfs, warehouse / "t")
+    tarnfs.env["RUST_LOG"] = ""
+    done = tarnfs.run("expire", warehouse / "t")
+    assert (done.returncode, done.stderr) == (0, "")
+
+
 @pytest.mark.parametrize(
     "command", ["mount --config on.toml", "--log-level info mount --config off.toml"]
 )

@@ -10,7 +10,7 @@ use tarnfs_base::error::{Result, err};
 /// A target is matched by its start, so this covers every crate named `tarnfs_*` too.
 const OURS: &str = "tarnfs";
 /// Warnings, and the line that says that a mount is ready.
-const DEFAULT: &str = "warn,tarnfs::cli=info";
+const DEFAULT: &str = "warn,tarnfs::cli::mount=info";
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum LogLevel {
