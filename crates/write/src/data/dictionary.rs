@@ -16,7 +16,7 @@ impl<'a> Dictionary<&'a [u8]> {
     /// Most columns that repeat have a handful of words. Three bytes and the length tell those apart
     /// sooner than a hash of all their bytes, so they choose a place in a small table that is tried first.
     pub fn of_text(values: &[&'a [u8]]) -> Option<Self> {
-        let mut recent: [Option<([u8; 4], &[u8], u16)>; 256] = [None; 256];
+        let mut recent = [None::<([u8; 4], &[u8], u16)>; 256];
         let mut hashed = Self::hash_table(values);
         Self::build(values, |text, next| {
             let Some((first, last)) = text.first().zip(text.last()) else {
