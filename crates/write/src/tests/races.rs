@@ -276,7 +276,7 @@ fn a_rewrite_tells_where_its_rows_landed() {
         left_out: file.slice.dead_rows(table.env()).unwrap(),
     });
     let (base, schema) = (fixture.head.last_seen(), table.metadata().current_schema());
-    let rewritten =
+    let mut rewritten =
         rewrite(&base, schema, &whole.collect::<Vec<_>>(), &CompactionPace::FULL).unwrap();
     let second_rows = vec![RoaringTreemap::from_iter([1]); inputs.len()];
     let mut expected = Vec::new();
@@ -293,7 +293,8 @@ fn a_rewrite_tells_where_its_rows_landed() {
     // The new files hold the live keys in order.
     let mut keys = (1..120).filter(|key| *key != 51);
     let mut found = Vec::new();
-    for (new, landed) in rewritten.files.iter().zip(rewritten.landed(&second_rows).unwrap()) {
+    let landed = rewritten.landed(second_rows).unwrap();
+    for (new, landed) in rewritten.files.iter().zip(landed) {
         let own = (0..new.rows).zip(keys.by_ref());
         found.extend(own.filter(|(position, _)| landed.contains(*position)).map(|(_, key)| key));
     }
