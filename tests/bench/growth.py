@@ -79,7 +79,9 @@ def soak(rig: Rig) -> Iterator[Figure]:
     retention = ["--set", "tarnfs.grace=10s", "--set", "tarnfs.max-snapshots=500"]
     rig.create(table := rig.new_path(), *retention)
     chance, keys, samples = random.Random(1), some_keys(rig), []
-    with rig.mount(table, "--cache-size", "256MiB", maintenance=True) as mount:
+    # The cache must hold the key index, which takes about 50 MiB for each unit of scale.
+    cache = f"{256 * max(rig.scale, 1):.0f}MiB"
+    with rig.mount(table, "--cache-size", cache, maintenance=True) as mount:
         run("cp", rig.source(), mount / "inbox")
         for number in range(9000):
             lineitem_drop(mount, chance, keys)
