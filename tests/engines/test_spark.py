@@ -163,7 +163,9 @@ def test_iceberg_runtime_writes_and_maintains_a_table_while_drops_land(
     orders = Orders(tarnfs, name, "--catalog", rest, create=flags)
     orders.churn(900)
     assert collect(spark.table(f"lake.{name}")) == orders.rows()
-    table = tarnfs.mount(rest_warehouse, "--catalog", rest) / name.replace(".", "/")
+    # Spark's compaction rightly fails if the mount's own has replaced the files first.
+    mount = tarnfs.mount(rest_warehouse, "--catalog", rest, "--no-maintenance")
+    table = mount / name.replace(".", "/")
 
     # The writers share files but not keys. They take turns in the commits that Spark would refuse
     # to retry, since it checks that nobody has touched the files which it read.
