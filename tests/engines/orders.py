@@ -46,7 +46,7 @@ def order(key: int, version: int) -> dict[str, Any]:
         "region": ["north", "south", "北京"][n % 3],
         "note": f"order {key} at version {version}, " + "long enough to fill pages " * (n % 4),
         "amount": Decimal(n * 37 - 5000).scaleb(-2),
-        "huge": Decimal((n % 9 - 4) * 10**18 + 1).scaleb(-4),
+        "huge": Decimal((n % 9 - 4) * 10**24 + 1).scaleb(-4),
         "ratio": n / 7,
         "weight": n % 64 / 4,
         "paid": n % 2 == 0,
